@@ -1,0 +1,1 @@
+"""The core in the conventions of NumPy, CuPy, Torch and JAX. Adapters hold no maths."""

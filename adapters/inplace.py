@@ -1,0 +1,89 @@
+"""The in-place optimizer that NumPy and CuPy share."""
+
+import os
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, ParamSpec, cast
+
+from shampoo_ref import engine, guards
+from shampoo_ref.aliases import Tree
+from shampoo_ref.backend import Backend
+from shampoo_ref.checkpoint import Checkpoint, capture, restore
+from shampoo_ref.optimizer import start
+from shampoo_ref.options import specialize
+from shampoo_ref.stages import Method
+from shampoo_ref.summary import Summary, summarize
+from shampoo_ref.tree import named_leaves
+
+P = ParamSpec("P")
+
+
+class InPlaceOptimizer(Generic[P]):
+    """Updates an array, or nested lists, tuples and dicts of arrays, in place.
+
+    Options read as attributes. Assign to `lr`, `betas` or `weight_decay` to follow a schedule.
+    """
+
+    method_class: ClassVar[type[Method]]
+    backend: ClassVar[Backend]
+
+    def __init__(self, params: Tree, *args: P.args, **options: P.kwargs) -> None:
+        self.method = self.method_class.create(*args, **options)
+        self.params = named_leaves(params)
+        if not self.params:
+            raise ValueError("there are no parameters to optimize")
+        self.state = start(self.backend, self.method, self.params)
+        self._check_writable()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.method_class.declarations():
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self.method, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.method_class.declarations():
+            name, value = "method", self.method.updated({name: value})
+        super().__setattr__(name, value)
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.state.skipped_steps
+
+    def step(self, grads: Tree) -> None:
+        """Take gradients nested like the parameters. Where one is None, nothing moves."""
+        params = list(self.params.values())
+        gradients = guards.in_order(self.state.slots, named_leaves(grads), "gradients")
+        self._check_writable()
+        self.state = engine.prepare(self.backend, [self.method], self.state, params, gradients)
+        updates, self.state = engine.step(
+            self.backend, [self.method], self.state, params, gradients
+        )
+        self.backend.add_into([params[member] for member in updates], list(updates.values()))
+
+    def summary(self) -> Summary:
+        """Each parameter's blocks, factor sizes and state memory."""
+        return summarize([self.method], self.state.slots)
+
+    def checkpoint(self) -> Checkpoint:
+        """A copy of the state, which any backend can restore."""
+        return capture(self.backend, [self.method], self.state)
+
+    def restore(self, saved: Checkpoint) -> None:
+        devices = [self.backend.device(param) for param in self.params.values()]
+        self.state = restore(self.backend, [self.method], self.state.slots, devices, saved)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self.checkpoint().save(path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        self.restore(Checkpoint.load(path))
+
+    def _check_writable(self) -> None:
+        for name, param in self.params.items():
+            if not getattr(param.flags, "writeable", True):
+                raise ValueError(f"parameter {name!r} is read-only, so it cannot change in place")
+
+
+def optimizer_class(
+    method: Callable[P, Method], backend: Backend, module: str
+) -> type[InPlaceOptimizer[P]]:
+    return specialize(InPlaceOptimizer, cast(type[Method], method), module, backend=backend)

@@ -1,0 +1,19 @@
+"""`optax.GradientTransformation`s: `adamw_shampoo(learning_rate=0.02, b1=0.95, b2=0.95)`."""
+
+from shampoo_ref import methods
+from shampoo_ref.adapters.jax.arguments import from_method
+from shampoo_ref.adapters.jax.state import ShampooState
+from shampoo_ref.adapters.jax.transformation import Transformation
+
+adamw_shampoo = from_method(methods.AdamWShampoo)
+shampoo = from_method(methods.Shampoo)
+full_matrix_adagrad = from_method(methods.FullMatrixAdaGrad)
+
+__all__ = [
+    "ShampooState",
+    "Transformation",
+    "adamw_shampoo",
+    "from_method",
+    "full_matrix_adagrad",
+    "shampoo",
+]

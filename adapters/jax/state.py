@@ -1,0 +1,66 @@
+"""The state as a pytree: one stack for each shape of block."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from shampoo_ref.aliases import Array, Entries, Tree
+from shampoo_ref.checkpoint import FORMAT_VERSION, recorded_options
+from shampoo_ref.layout import Layout, Stack, plan
+from shampoo_ref.stages import Method
+from shampoo_ref.state import Slot
+
+
+class ShampooState(NamedTuple):
+    """`count` steps were taken, and `skipped_steps` more were not finite.
+
+    `stacks` holds float64 as uint32 pairs if x64 is off. The keys of `made_for` name the format,
+    the options and the parameters: as tree structure, they can be checked under `jit`.
+    """
+
+    count: Array
+    skipped_steps: Array
+    stacks: dict[str, Entries]
+    made_for: dict[str, None]
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    named = {jax.tree_util.keystr(path, simple=True, separator=".") or "0": x for path, x in leaves}
+    if len(named) < len(leaves):
+        raise ValueError("two parameters have the same dotted path")
+    return named
+
+
+@functools.lru_cache(maxsize=64)
+def layout_of(slots: tuple[Slot, ...]) -> Layout:
+    return plan([slot.tiling for slot in slots], [slot.share for slot in slots], math.inf)
+
+
+def key_of(stack: Stack) -> str:
+    return "x".join(map(str, stack.block))
+
+
+def describe(method: Method, slots: Sequence[Slot]) -> dict[str, None]:
+    # Defaults are left out, so that a new option does not change the structure of saved states.
+    defaults = method.declarations()
+    facts = {"format": FORMAT_VERSION, "algorithm": type(method).__name__}
+    facts |= {
+        name: value
+        for name, value in recorded_options(method).items()
+        if value != defaults[name].default
+    }
+    facts |= {f"parameter {slot.name}": slot.tiling.shape for slot in slots}
+    return dict.fromkeys(f"{name}={value}" for name, value in facts.items())
+
+
+def check_made_for(state: ShampooState, expected: Mapping[str, None]) -> None:
+    if state.made_for.keys() != expected.keys():
+        had, has = (
+            "; ".join(sorted(one.keys() - other.keys())[:4]) or "nothing else"
+            for one, other in ((state.made_for, expected), (expected, state.made_for))
+        )
+        raise ValueError(f"the state was made for [{had}], but this step has [{has}]")

@@ -1,0 +1,59 @@
+"""In-place optimizers for NumPy arrays: `AdamWShampoo([w, b], lr=0.02).step([gw, gb])`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import array_api_compat.numpy
+import numpy as np
+import threadpoolctl
+
+from shampoo_ref import methods
+from shampoo_ref.adapters import threads
+from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
+from shampoo_ref.aliases import Array
+from shampoo_ref.backend import Backend
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class NumPyBackend(Backend):
+    def map(
+        self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
+    ) -> list[R]:
+        workers = threads.count_workers(flops, _blas_threads)
+        if workers == 1:
+            return super().map(function, items, flops, device)
+        with _blas().limit(limits=_blas_threads() // workers):
+            return threads.spread(function, items, flops, workers, self.scope)
+
+    def device(self, array: Array) -> Any:
+        return "cpu"
+
+    def contiguous(self, array: Array) -> Array:
+        return np.ascontiguousarray(array)
+
+    def is_dense(self, array: Any) -> bool:
+        return type(array) is np.ndarray or super().is_dense(array)
+
+
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _blas_threads() -> int:
+    """The user's limit. It is 1 for a BLAS that cannot be limited, which is then left alone."""
+    return min((library.num_threads for library in _blas().lib_controllers), default=1)
+
+
+def from_method(method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]]:
+    """A NumPy optimizer class that takes the parameters, then the method's options."""
+    return optimizer_class(method, NumPyBackend(array_api_compat.numpy), __name__)
+
+
+AdamWShampoo = from_method(methods.AdamWShampoo)
+Shampoo = from_method(methods.Shampoo)
+FullMatrixAdaGrad = from_method(methods.FullMatrixAdaGrad)

@@ -1,0 +1,108 @@
+"""Torch's side of the core's seams."""
+
+import contextlib
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import array_api_compat.torch
+import threadpoolctl
+import torch
+
+from shampoo_ref.adapters import threads
+from shampoo_ref.adapters.torch.precision import full_precision
+from shampoo_ref.aliases import Array
+from shampoo_ref.backend import GPU_STACK_ENTRIES, Backend
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class TorchBackend(Backend):
+    solver_errors = (torch.linalg.LinAlgError,)
+
+    def __init__(self) -> None:
+        super().__init__(array_api_compat.torch)
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        return full_precision()
+
+    def holds(self, flag: Array) -> bool:
+        return getattr(flag, "is_meta", False) or bool(flag)  # A dry run has no values to refuse.
+
+    def map(
+        self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
+    ) -> list[R]:
+        workers = threads.count_workers(flops, torch.get_num_threads) if device.type == "cpu" else 1
+        if workers == 1 or not _openmp().lib_controllers:
+            return super().map(function, items, flops, device)
+        scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
+        return threads.spread(function, items, flops, workers, scope)
+
+    def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
+        return (old * keep).add_(new, alpha=weight)
+
+    def blend_product(
+        self, old: Array, keep: Array, left: Array, right: Array, weight: Array
+    ) -> Array:
+        return torch.baddbmm(old, left, right, beta=keep, alpha=weight)
+
+    def device(self, array: Array) -> Any:
+        return array.device
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def split(self, array: Array, sizes: Sequence[int]) -> Sequence[Array]:
+        return [array] if len(sizes) == 1 else array.split_with_sizes(sizes)
+
+    def add_into(self, params: Sequence[Array], updates: Sequence[Array]) -> None:
+        for param, update in zip(params, updates, strict=True):
+            param.add_(update)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.to("cpu", copy=True).numpy()
+
+    def move(self, array: Array, device: Any) -> Array:
+        if isinstance(array, torch.Tensor):
+            return array.detach().to(device, copy=True)
+        return torch.tensor(array, device=device)
+
+    def is_dense(self, array: Any) -> bool:
+        return isinstance(array, torch.Tensor) and array.layout is torch.strided
+
+    def has_dtype(self, name: str, device: Any) -> bool:
+        return device.type in ("cpu", "cuda", "meta") or super().has_dtype(name, device)
+
+    def stack_entries(self, device: Any) -> float:
+        return super().stack_entries(device) if device.type == "cpu" else GPU_STACK_ENTRIES
+
+    def memory(self, device: Any) -> float:
+        if device.type == "cuda":
+            return float(torch.cuda.get_device_properties(device).total_memory)
+        return super().memory(device) if device.type == "cpu" else math.inf
+
+
+@contextlib.contextmanager
+def _worker_scope(limit: int) -> Iterator[None]:
+    """Limit this thread alone. `torch.set_num_threads` would change MKL for the whole process."""
+    torch.get_num_threads()  # A thread's first call resets its limits, so get that over with.
+    previous = _set_mkl_threads()(limit)
+    try:
+        with _openmp().limit(limits=limit), torch.no_grad():
+            yield
+    finally:
+        _set_mkl_threads()(previous)
+
+
+@functools.cache
+def _openmp() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+
+@functools.cache
+def _set_mkl_threads() -> Callable[[int], int]:
+    """MKL is linked into Torch, where threadpoolctl cannot find it. It returns the old limit."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda limit: 0)

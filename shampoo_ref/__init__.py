@@ -1,0 +1,30 @@
+"""The golden reference for Shampoo optimizers: one exact core, on any Array API library."""
+
+from shampoo_ref import methods
+from shampoo_ref.checkpoint import Checkpoint, CheckpointError
+from shampoo_ref.guards import NonFiniteError
+from shampoo_ref.optimizer import Optimizer, from_method
+from shampoo_ref.pipeline import StageError
+from shampoo_ref.presets import ALGOPERF
+from shampoo_ref.state import State
+
+__version__ = "0.1.0.dev0"
+
+adamw_shampoo = from_method(methods.AdamWShampoo)
+shampoo = from_method(methods.Shampoo)
+full_matrix_adagrad = from_method(methods.FullMatrixAdaGrad)
+
+__all__ = [
+    "ALGOPERF",
+    "Checkpoint",
+    "CheckpointError",
+    "NonFiniteError",
+    "Optimizer",
+    "StageError",
+    "State",
+    "adamw_shampoo",
+    "from_method",
+    "full_matrix_adagrad",
+    "methods",
+    "shampoo",
+]

@@ -1,0 +1,12 @@
+"""Type aliases. The Array API has no static array type yet, so arrays are `Any`."""
+
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+# An array, or nested lists, tuples and dicts of arrays.
+Tree: TypeAlias = Any
+
+# The named arrays that a method keeps for a stack. Each has the block axis first.
+Entries: TypeAlias = dict[str, Array]

@@ -1,0 +1,125 @@
+"""The seams at which backends differ. The defaults suit any eager Array API library."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import array_api_compat
+import numpy as np
+
+from shampoo_ref.aliases import Array
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# A GPU wants few, large kernels. This bounds a stack at 512 MB in float64.
+GPU_STACK_ENTRIES = 2**26
+
+
+class Backend:
+    """An Array API namespace, and the few operations that an adapter may do its own way."""
+
+    solver_errors: tuple[type[Exception], ...] = (np.linalg.LinAlgError,)
+
+    def __init__(self, xp: Any) -> None:
+        self.xp = xp
+
+    # Control
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """The context of a step. The step finds overflow itself, so warnings are noise."""
+        return np.errstate(all="ignore")
+
+    def on_device(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        """The context of any work on arrays that are on `device`."""
+        return contextlib.nullcontext()
+
+    def holds(self, flag: Array) -> bool:
+        """Read one flag back to the host. A step reads nothing else."""
+        return bool(flag)
+
+    def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return if_true() if self.holds(flag) else if_false()
+
+    def map(
+        self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
+    ) -> list[R]:
+        """Apply `function` to independent items, whose costs are roughly `flops`."""
+        return [function(item) for item in items]
+
+    # Kernels
+
+    def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
+        return keep * old + weight * new
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return left @ right
+
+    def blend_product(
+        self, old: Array, keep: Array, left: Array, right: Array, weight: Array
+    ) -> Array:
+        return self.blend(old, keep, self.matmul(left, right), weight)
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        """Eigenvalues, in no set order, and eigenvectors of a stack; NaN if the solver fails."""
+        xp = self.xp
+        # Reversing the coordinates is exact, and sends a solver that failed down another path.
+        for reverse in (False, True):
+            with contextlib.suppress(*self.solver_errors):
+                values, vectors = xp.linalg.eigh(
+                    xp.flip(matrices, axis=(1, 2)) if reverse else matrices
+                )
+                if self.holds(xp.isfinite(xp.sum(values) + xp.sum(vectors))):
+                    return values, xp.flip(vectors, axis=1) if reverse else vectors
+        return matrices[:, 0, :] * math.nan, matrices * math.nan
+
+    # Arrays and devices
+
+    def device(self, array: Array) -> Any:
+        return array_api_compat.device(array)
+
+    def contiguous(self, array: Array) -> Array:
+        """`array` in row-major order: a product's rounding can depend on its operands' strides."""
+        return self.xp.reshape(self.xp.reshape(array, (-1,)), array.shape)
+
+    def split(self, array: Array, sizes: Sequence[int]) -> Sequence[Array]:
+        ends = accumulate(sizes)
+        return [array[end - size : end, ...] for size, end in zip(sizes, ends, strict=True)]
+
+    def add_into(self, params: Sequence[Array], updates: Sequence[Array]) -> None:
+        """For in-place adapters: add in the wider dtype, and round once."""
+        with self.scope():
+            for param, update in zip(params, updates, strict=True):
+                param += update
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.from_dlpack(array, device="cpu").copy()
+
+    def move(self, array: Array, device: Any) -> Array:
+        """A copy, on `device`, of one of this backend's arrays or of a NumPy array."""
+        return self.xp.asarray(array, device=device, copy=True)
+
+    def is_dense(self, array: Any) -> bool:
+        """Whether `array` is an ordinary array of this backend."""
+        return (
+            array_api_compat.is_array_api_obj(array)
+            and array_api_compat.array_namespace(array) is self.xp
+            and not isinstance(array, np.matrix | np.ma.MaskedArray)
+            and not getattr(array, "is_sparse", False)
+        )
+
+    def has_dtype(self, name: str, device: Any) -> bool:
+        return name in self.xp.__array_namespace_info__().dtypes(device=device)
+
+    def stack_entries(self, device: Any) -> float:
+        """How many numbers a stack should hold. This default keeps one in a CPU's cache."""
+        return 2**18
+
+    def memory(self, device: Any) -> float:
+        """The device's total memory in bytes."""
+        if not hasattr(os, "sysconf"):
+            return math.inf
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
