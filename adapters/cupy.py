@@ -26,11 +26,6 @@ class CuPyBackend(Backend):
     def contiguous(self, array: Array) -> Array:
         return cupy.ascontiguousarray(array)
 
-    def add_into(self, params: Sequence[Array], updates: Sequence[Array]) -> None:
-        for param, update in zip(params, updates, strict=True):
-            with param.device:
-                param += update
-
     def to_numpy(self, array: Array) -> Array:
         return array.get()
 

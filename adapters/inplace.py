@@ -57,7 +57,9 @@ class InPlaceOptimizer(Generic[P]):
         updates, self.state = engine.step(
             self.backend, [self.method], self.state, params, gradients
         )
-        self.backend.add_into([params[member] for member in updates], list(updates.values()))
+        for member, update in updates.items():
+            with self.backend.scope(), self.backend.on_device(self.backend.device(params[member])):
+                params[member] += update  # Added in the wider dtype, and rounded once.
 
     def summary(self) -> Summary:
         """Each parameter's blocks, factor sizes and state memory."""

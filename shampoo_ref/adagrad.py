@@ -46,7 +46,7 @@ class FullMatrixAdaGrad(Method):
         xp, limits = step.xp, step.xp.finfo(step.dtype)
         normalized, scale = normalize(step.backend, state["factor"], limits.smallest_normal)
         values, basis = step.backend.eigh(normalized)
-        cutoff = limits.eps**0.75 * xp.sqrt(xp.sum(values * values, axis=1, keepdims=True))
+        cutoff = limits.eps**0.75 * xp.linalg.vector_norm(values, axis=1, keepdims=True)
         zeros = xp.zeros_like(values)
         spectrum = self.delta + xp.sqrt(xp.where(values <= cutoff, zeros, values)) * xp.sqrt(scale)
         spectrum = xp.where(spectrum <= xp.sqrt(cutoff) * xp.sqrt(scale), zeros, spectrum)

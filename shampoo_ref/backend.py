@@ -37,8 +37,11 @@ class Backend:
         """The context of any work on arrays that are on `device`."""
         return contextlib.nullcontext()
 
+    def read(self, scalar: Array) -> float:
+        """Bring one number back to the host. On a GPU, this waits for all the work before it."""
+        return float(scalar)
+
     def holds(self, flag: Array) -> bool:
-        """Read one flag back to the host. A step reads nothing else."""
         return bool(flag)
 
     def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
@@ -58,10 +61,16 @@ class Backend:
     def matmul(self, left: Array, right: Array) -> Array:
         return left @ right
 
-    def blend_product(
-        self, old: Array, keep: Array, left: Array, right: Array, weight: Array
-    ) -> Array:
-        return self.blend(old, keep, self.matmul(left, right), weight)
+    def gram(self, rows: Array) -> Array:
+        """rows·rowsᵀ, which a backend may compute with half the work."""
+        return self.matmul(rows, rows.mT)
+
+    def blend_gram(self, old: Array, keep: Array, rows: Array, weight: Array) -> Array:
+        return self.blend(old, keep, self.gram(rows), weight)
+
+    def checksum(self, arrays: Sequence[Array]) -> Array:
+        """The quickest screen for NaN and inf: a sum, which may also just overflow."""
+        return sum(map(self.xp.sum, arrays[1:]), self.xp.sum(arrays[0]))
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         """Eigenvalues, in no set order, and eigenvectors of a stack; NaN if the solver fails."""
@@ -72,7 +81,7 @@ class Backend:
                 values, vectors = xp.linalg.eigh(
                     xp.flip(matrices, axis=(1, 2)) if reverse else matrices
                 )
-                if self.holds(xp.isfinite(xp.sum(values) + xp.sum(vectors))):
+                if math.isfinite(self.read(self.checksum([values, vectors]))):
                     return values, xp.flip(vectors, axis=1) if reverse else vectors
         return matrices[:, 0, :] * math.nan, matrices * math.nan
 
@@ -88,12 +97,6 @@ class Backend:
     def split(self, array: Array, sizes: Sequence[int]) -> Sequence[Array]:
         ends = accumulate(sizes)
         return [array[end - size : end, ...] for size, end in zip(sizes, ends, strict=True)]
-
-    def add_into(self, params: Sequence[Array], updates: Sequence[Array]) -> None:
-        """For in-place adapters: add in the wider dtype, and round once."""
-        with self.scope():
-            for param, update in zip(params, updates, strict=True):
-                param += update
 
     def to_numpy(self, array: Array) -> Array:
         return np.from_dlpack(array, device="cpu").copy()

@@ -1,31 +1,44 @@
 """One step over all parameters, for eager backends. It is all or nothing, and mutates nothing."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from shampoo_ref import guards
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.backend import Backend
 from shampoo_ref.blocks import assemble, by_region
-from shampoo_ref.layout import flops
+from shampoo_ref.layout import Layout, Stack, flops
 from shampoo_ref.pipeline import advance_stack
 from shampoo_ref.stages import Method
 from shampoo_ref.state import Cohort, State, regroup
-
-
-class Result(NamedTuple):
-    update: Array
-    entries: Entries
-    checksum: Array  # Finite if all of the above is.
 
 
 class Staged(NamedTuple):
     """A step that is computed but not yet taken. If `error` is set, it must not be."""
 
     state: State
-    regions: dict[int, list[Array]]
+    regions: dict[int, list[Array]]  # Each moving parameter's update, as `by_region` gives it.
     error: guards.NonFiniteError | None
+
+
+class _Task(NamedTuple):
+    """The arguments of `advance_stack`."""
+
+    method: Method
+    layout: Layout
+    stack: Stack
+    entries: Entries
+    k: int
+    params: Sequence[Array]
+    grads: Sequence[Array]
+
+
+class _Result(NamedTuple):
+    update: Array
+    entries: Entries
+    checksum: Array  # Of every new array.
 
 
 def prepare(
@@ -52,27 +65,21 @@ def step(
     grads: Sequence[Array | None],
 ) -> tuple[dict[int, Array], State]:
     """From a prepared state: what to add to each parameter that moves, and the next state."""
-    with backend.scope():
-        staged = stage(backend, methods, state, params, grads)
-        if staged.error:
-            return {}, refuse(methods, state, staged.error)
-        return assemble_updates(backend, state, staged.regions), staged.state
+    staged = stage(backend, methods, state, params, grads)
+    if staged.error:
+        return {}, refuse(methods, state, staged.error)
+    updates = {}
+    for member, rows in staged.regions.items():
+        with backend.on_device(backend.device(params[member])):
+            updates[member] = assemble(backend.xp, state.slots[member].tiling, rows)
+    return updates, staged.state
 
 
 def refuse(methods: Sequence[Method], state: State, error: Exception) -> State:
+    """Raise the error, or count the step as skipped if every group asks for that."""
     if any(method.on_nonfinite == "raise" for method in methods):
         raise error
     return dataclasses.replace(state, skipped_steps=state.skipped_steps + 1)
-
-
-def assemble_updates(
-    backend: Backend, state: State, regions: Mapping[int, Sequence[Array]]
-) -> dict[int, Array]:
-    return {
-        member: assemble(backend.xp, state.slots[member].tiling, rows)
-        for member, rows in regions.items()
-        if rows
-    }
 
 
 def stage(
@@ -82,26 +89,27 @@ def stage(
     params: Sequence[Array],
     grads: Sequence[Array | None],
 ) -> Staged:
-    cohorts, regions = [], {}
-    for cohorts_on_device in _by_device(state.cohorts):
-        results = _advance(backend, methods, state, cohorts_on_device, params, grads)
-        checksums = [result.checksum for of_cohort in results for result in of_cohort]
-        suspect = checksums and not guards.is_finite(backend, backend.xp.stack(checksums))
-        for cohort, of_cohort in zip(cohorts_on_device, results, strict=True):
-            if suspect and (found := _find_nonfinite(backend, cohort, of_cohort)):
-                member, entry = found
-                slot, arrays = state.slots[member], (params[member], grads[member])
-                error = guards.nonfinite_error(
-                    backend, methods[slot.group], slot.name, *arrays, entry
-                )
-                return Staged(state, {}, error)
-            updates = by_region(backend, cohort.layout, [result.update for result in of_cohort])
-            regions.update(zip(cohort.members, updates, strict=True))
-            stacks = tuple(result.entries for result in of_cohort)
-            cohorts.append(cohort._replace(steps=cohort.steps + 1, stacks=stacks))
-    return Staged(
-        State(state.slots, tuple(cohorts), state.loose, state.skipped_steps), regions, None
-    )
+    """Compute the step from a prepared state, with one read back to the host per device."""
+    advanced, regions = [], {}
+    for cohorts in _by_device(state.cohorts):
+        with backend.scope(), backend.on_device(cohorts[0].device):
+            tasks = [_tasks(methods[state.slots[c.members[0]].group], c, params, grads) for c in cohorts]
+            results = _run_all(backend, tasks, cohorts[0].device)
+            total = sum(result.checksum for of_cohort in results for result in of_cohort)
+            suspect = not math.isfinite(backend.read(total))
+            for cohort, of_cohort in zip(cohorts, results, strict=True):
+                if suspect and (found := _find_nonfinite(backend, cohort, of_cohort)):
+                    member, entry = found
+                    slot, arrays = state.slots[member], (params[member], grads[member])
+                    method = methods[slot.group]
+                    error = guards.nonfinite_error(backend, method, slot.name, *arrays, entry)
+                    return Staged(state, {}, error)
+                updates = by_region(backend, cohort.layout, [result.update for result in of_cohort])
+                regions.update(pair for pair in zip(cohort.members, updates, strict=True) if pair[1])
+                stacks = tuple(result.entries for result in of_cohort)
+                advanced.append(cohort._replace(steps=cohort.steps + 1, stacks=stacks))
+    next_state = State(state.slots, tuple(advanced), state.loose, state.skipped_steps)
+    return Staged(next_state, regions, None)
 
 
 def _by_device(cohorts: Sequence[Cohort]) -> Iterator[list[Cohort]]:
@@ -111,41 +119,34 @@ def _by_device(cohorts: Sequence[Cohort]) -> Iterator[list[Cohort]]:
         cohorts = [cohort for cohort in cohorts if cohort.device != device]
 
 
-def _advance(
-    backend: Backend,
-    methods: Sequence[Method],
-    state: State,
-    cohorts: Sequence[Cohort],
-    params: Sequence[Array],
-    grads: Sequence[Array],
-) -> list[list[Result]]:
-    """The result of every stack of every cohort. They all go to the backend at once."""
-    tasks: list[tuple[Any, ...]] = []
-    costs = []
-    for cohort in cohorts:
-        method, k = methods[state.slots[cohort.members[0]].group], cohort.steps + 1
-        arrays = [[of[member] for member in cohort.members] for of in (params, grads)]
-        for stack, entries in zip(cohort.layout.stacks, cohort.stacks, strict=True):
-            tasks.append((method, cohort.layout, stack, entries, k, *arrays))
-            costs.append(stack.blocks * flops(stack.block, method.refreshes(k)))
+def _tasks(
+    method: Method, cohort: Cohort, params: Sequence[Array], grads: Sequence[Array]
+) -> list[_Task]:
+    params, grads = ([of[member] for member in cohort.members] for of in (params, grads))
+    return [
+        _Task(method, cohort.layout, stack, entries, cohort.steps + 1, params, grads)
+        for stack, entries in zip(cohort.layout.stacks, cohort.stacks, strict=True)
+    ]
 
-    def run(task: tuple[Any, ...]) -> Result:
+
+def _run_all(backend: Backend, tasks: list[list[_Task]], device: object) -> list[list[_Result]]:
+    """The tasks of all cohorts go to the backend at once, so that it can keep its threads busy."""
+
+    def run(task: _Task) -> _Result:
         update, entries = advance_stack(backend, *task)
-        old = task[3]
-        checksum = backend.xp.sum(update)
-        for name, array in entries.items():
-            if array is not old[name]:
-                checksum = checksum + backend.xp.sum(array)
-        return Result(update, entries, checksum)
+        changed = [array for name, array in entries.items() if array is not task.entries[name]]
+        return _Result(update, entries, backend.checksum([update, *changed]))
 
-    results = iter(backend.map(run, tasks, costs, cohorts[0].device))
-    return [[next(results) for _ in cohort.stacks] for cohort in cohorts]
+    flat = [task for of_cohort in tasks for task in of_cohort]
+    costs = [t.stack.blocks * flops(t.stack.block, t.method.refreshes(t.k)) for t in flat]
+    results = iter(backend.map(run, flat, costs, device))
+    return [[next(results) for _ in of_cohort] for of_cohort in tasks]
 
 
 def _find_nonfinite(
-    backend: Backend, cohort: Cohort, results: Sequence[Result]
+    backend: Backend, cohort: Cohort, results: Sequence[_Result]
 ) -> tuple[int, str] | None:
-    """A parameter and its first entry that is not finite. None if only a checksum overflowed."""
+    """A parameter and its first entry that is not finite. None if only a sum overflowed."""
     for stack, result in zip(cohort.layout.stacks, results, strict=True):
         for name, array in (result.entries | {"update": result.update}).items():
             parts = backend.split(array, [piece.blocks for piece in stack.pieces])

@@ -21,7 +21,7 @@ def accumulate_gram(
     rows = unfold(backend, grad, axis)
     if factor.ndim == 2:
         return backend.blend(factor, keep, backend.xp.sum(rows * rows, axis=2), weight)
-    return backend.blend_product(factor, keep, rows, rows.mT, weight)
+    return backend.blend_gram(factor, keep, rows, weight)
 
 
 def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Array:
@@ -53,4 +53,4 @@ def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:
 
 def rescale(backend: Backend, stack: Array, norms: Array, wanted: Array) -> Array:
     """Take blocks from their `norms` to the `wanted` ones. A zero block stays zero."""
-    return scale_blocks(backend, stack, wanted / backend.xp.where(norms == 0, norms + 1, norms))
+    return scale_blocks(backend, stack, wanted / (norms + backend.xp.astype(norms == 0, norms.dtype)))

@@ -29,8 +29,8 @@ def inverse_root(backend: Backend, factors: Array, exponent: float, eps: Array) 
     xp = backend.xp
     normalized, scale = normalize(backend, factors, eps)
     values, vectors = backend.eigh(normalized)
-    norm = xp.sqrt(xp.sum(values * values, axis=1, keepdims=True))
-    ridged = values * xp.astype(values > 0, values.dtype) + ridge(backend, norm, eps / scale)
+    norm = xp.linalg.vector_norm(values, axis=1, keepdims=True)
+    ridged = xp.maximum(values, xp.zeros_like(norm)) + ridge(backend, norm, eps / scale)
     # A matrix times its own transpose is symmetric to the last bit, and half the work.
     half = vectors * (ridged ** (-exponent / 2) * scale ** (-exponent / 2))[:, None, :]
-    return backend.matmul(half, half.mT)
+    return backend.gram(half)

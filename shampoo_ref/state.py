@@ -140,12 +140,13 @@ def regroup(
     The cohorts depend on nothing but the arguments' values, so a resumed run forms the same
     stacks as an unbroken one, and rounds in the same way.
     """
+    if _is_grouped(state, devices):
+        return state
     steps = {member: saved.steps for member, saved in state.loose.items()}
     for cohort in state.cohorts:
         steps.update(dict.fromkeys(cohort.members, cohort.steps))
     wanted = defaultdict(list)
-    for member, device in devices.items():
-        # Some libraries' devices cannot be hashed.
+    for member, device in devices.items():  # repr, since some devices cannot be hashed.
         wanted[state.slots[member].group, steps.get(member, 0), repr(device)].append(member)
     cohorts: dict[tuple[int, ...], Cohort | None] = dict.fromkeys(map(tuple, wanted.values()))
 
@@ -170,3 +171,8 @@ def regroup(
 
     formed = tuple(cohort or form(members) for members, cohort in cohorts.items())
     return State(state.slots, formed, loose, state.skipped_steps)
+
+
+def _is_grouped(state: State, devices: Mapping[int, Any]) -> bool:
+    """Whether the last step's cohorts still stand, as they do on nearly every step."""
+    return devices == {member: cohort.device for cohort in state.cohorts for member in cohort.members}

@@ -12,6 +12,7 @@ import threadpoolctl
 import torch
 
 from shampoo_ref.adapters import threads
+from shampoo_ref.adapters.torch import kernels
 from shampoo_ref.adapters.torch.precision import full_precision
 from shampoo_ref.aliases import Array
 from shampoo_ref.backend import GPU_STACK_ENTRIES, Backend
@@ -29,8 +30,13 @@ class TorchBackend(Backend):
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return full_precision()
 
+    # A dry run on the meta device has no values to refuse.
+
+    def read(self, scalar: Array) -> float:
+        return 0.0 if getattr(scalar, "is_meta", False) else float(scalar)
+
     def holds(self, flag: Array) -> bool:
-        return getattr(flag, "is_meta", False) or bool(flag)  # A dry run has no values to refuse.
+        return getattr(flag, "is_meta", False) or bool(flag)
 
     def map(
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
@@ -41,13 +47,24 @@ class TorchBackend(Backend):
         scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
         return threads.spread(function, items, flops, workers, scope)
 
+    def checksum(self, arrays: Sequence[Array]) -> Array:
+        if arrays[0].is_cpu:  # Reads are free here, and cheaper than adding tensors.
+            return sum(array.sum().item() for array in arrays)
+        return super().checksum(arrays)
+
     def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
         return (old * keep).add_(new, alpha=weight)
 
-    def blend_product(
-        self, old: Array, keep: Array, left: Array, right: Array, weight: Array
-    ) -> Array:
-        return torch.baddbmm(old, left, right, beta=keep, alpha=weight)
+    def matmul(self, left: Array, right: Array) -> Array:
+        return kernels.matmul(left, right)
+
+    def gram(self, rows: Array) -> Array:
+        return kernels.gram(rows)
+
+    def blend_gram(self, old: Array, keep: Array, rows: Array, weight: Array) -> Array:
+        if kernels.has_fast_gram(rows):
+            return kernels.gram(rows).mul_(weight).add_(old, alpha=keep)
+        return torch.baddbmm(old, rows, rows.mT, beta=keep, alpha=weight)
 
     def device(self, array: Array) -> Any:
         return array.device
@@ -57,10 +74,6 @@ class TorchBackend(Backend):
 
     def split(self, array: Array, sizes: Sequence[int]) -> Sequence[Array]:
         return [array] if len(sizes) == 1 else array.split_with_sizes(sizes)
-
-    def add_into(self, params: Sequence[Array], updates: Sequence[Array]) -> None:
-        for param, update in zip(params, updates, strict=True):
-            param.add_(update)
 
     def to_numpy(self, array: Array) -> Array:
         return array.to("cpu", copy=True).numpy()

@@ -13,6 +13,7 @@ from shampoo_ref import engine, guards
 from shampoo_ref.adapters.torch import groups
 from shampoo_ref.adapters.torch.backend import TorchBackend
 from shampoo_ref.adapters.torch.exposed import StateView, flatten, unflatten
+from shampoo_ref.adapters.torch.updates import add_updates
 from shampoo_ref.checkpoint import Checkpoint, CheckpointError, capture, check_finite, restore
 from shampoo_ref.options import specialize
 from shampoo_ref.stages import Method
@@ -132,9 +133,12 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         params = list(self._slots)
         grads = [param.grad for param in params]
         state = self._stacked = engine.prepare(_BACKEND, self._methods, state, params, grads)
-        updates, state = engine.step(_BACKEND, self._methods, state, params, grads)
-        self._commit(state)
-        _BACKEND.add_into([params[member] for member in updates], list(updates.values()))
+        staged = engine.stage(_BACKEND, self._methods, state, params, grads)
+        if staged.error:
+            self._commit(engine.refuse(self._methods, state, staged.error))
+        else:
+            self._commit(staged.state)
+            add_updates(_BACKEND, state.slots, params, staged.regions)
 
     def _commit(self, state: State) -> None:
         self._stacked = state
