@@ -1,6 +1,6 @@
 """In-place optimizers for CuPy arrays: `AdamWShampoo([w, b], lr=0.02).step([gw, gb])`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import array_api_compat.cupy

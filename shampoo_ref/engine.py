@@ -93,7 +93,9 @@ def stage(
     advanced, regions = [], {}
     for cohorts in _by_device(state.cohorts):
         with backend.scope(), backend.on_device(cohorts[0].device):
-            tasks = [_tasks(methods[state.slots[c.members[0]].group], c, params, grads) for c in cohorts]
+            tasks = [
+                _tasks(methods[state.slots[c.members[0]].group], c, params, grads) for c in cohorts
+            ]
             results = _run_all(backend, tasks, cohorts[0].device)
             total = sum(result.checksum for of_cohort in results for result in of_cohort)
             suspect = not math.isfinite(backend.read(total))
@@ -105,7 +107,9 @@ def stage(
                     error = guards.nonfinite_error(backend, method, slot.name, *arrays, entry)
                     return Staged(state, {}, error)
                 updates = by_region(backend, cohort.layout, [result.update for result in of_cohort])
-                regions.update(pair for pair in zip(cohort.members, updates, strict=True) if pair[1])
+                regions.update(
+                    pair for pair in zip(cohort.members, updates, strict=True) if pair[1]
+                )
                 stacks = tuple(result.entries for result in of_cohort)
                 advanced.append(cohort._replace(steps=cohort.steps + 1, stacks=stacks))
     next_state = State(state.slots, tuple(advanced), state.loose, state.skipped_steps)

@@ -53,4 +53,6 @@ def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:
 
 def rescale(backend: Backend, stack: Array, norms: Array, wanted: Array) -> Array:
     """Take blocks from their `norms` to the `wanted` ones. A zero block stays zero."""
-    return scale_blocks(backend, stack, wanted / (norms + backend.xp.astype(norms == 0, norms.dtype)))
+    return scale_blocks(
+        backend, stack, wanted / (norms + backend.xp.astype(norms == 0, norms.dtype))
+    )

@@ -175,4 +175,6 @@ def regroup(
 
 def _is_grouped(state: State, devices: Mapping[int, Any]) -> bool:
     """Whether the last step's cohorts still stand, as they do on nearly every step."""
-    return devices == {member: cohort.device for cohort in state.cohorts for member in cohort.members}
+    return devices == {
+        member: cohort.device for cohort in state.cohorts for member in cohort.members
+    }

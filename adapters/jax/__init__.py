@@ -2,6 +2,7 @@
 
 from shampoo_ref import methods
 from shampoo_ref.adapters.jax.arguments import from_method
+from shampoo_ref.adapters.jax.partition import mixed
 from shampoo_ref.adapters.jax.state import ShampooState
 from shampoo_ref.adapters.jax.transformation import Transformation
 
@@ -15,5 +16,6 @@ __all__ = [
     "adamw_shampoo",
     "from_method",
     "full_matrix_adagrad",
+    "mixed",
     "shampoo",
 ]

@@ -1,10 +1,18 @@
 """`torch.optim.Optimizer` subclasses: `AdamWShampoo(model.named_parameters(), lr=0.02)`."""
 
 from shampoo_ref import methods
+from shampoo_ref.adapters.torch.mixed import mixed_groups
 from shampoo_ref.adapters.torch.optimizer import Optimizer, from_method
 
 AdamWShampoo = from_method(methods.AdamWShampoo)
 Shampoo = from_method(methods.Shampoo)
 FullMatrixAdaGrad = from_method(methods.FullMatrixAdaGrad)
 
-__all__ = ["AdamWShampoo", "FullMatrixAdaGrad", "Optimizer", "Shampoo", "from_method"]
+__all__ = [
+    "AdamWShampoo",
+    "FullMatrixAdaGrad",
+    "Optimizer",
+    "Shampoo",
+    "from_method",
+    "mixed_groups",
+]

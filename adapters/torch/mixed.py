@@ -1,0 +1,26 @@
+"""Parameter groups that give embeddings, biases and norms AdamW's update."""
+
+from typing import Any
+
+from torch import nn
+
+_DIAGONAL_MODULES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+
+
+def mixed_groups(model: nn.Module, **diagonal_options: Any) -> list[dict[str, Any]]:
+    """Two named groups: the weights, then embeddings, biases and norms with `diagonal=True`.
+
+    An output layer that is tied to an embedding goes with it. `diagonal_options`, such as `lr`,
+    apply to the second group alone. An empty group is left out.
+    """
+    chosen = {
+        param
+        for module in model.modules()
+        for param in module.parameters(recurse=False)
+        if param.ndim < 2 or isinstance(module, _DIAGONAL_MODULES)
+    }
+    named = list(model.named_parameters())
+    weights = {"params": [(name, param) for name, param in named if param not in chosen]}
+    others = {"params": [(name, param) for name, param in named if param in chosen]}
+    groups = [weights, others | {"diagonal": True} | diagonal_options]
+    return [group for group in groups if group["params"]]
