@@ -15,9 +15,6 @@ from shampoo_ref.aliases import Array
 T = TypeVar("T")
 R = TypeVar("R")
 
-# A GPU wants few, large kernels. This bounds a stack at 512 MB in float64.
-GPU_STACK_ENTRIES = 2**26
-
 
 class Backend:
     """An Array API namespace, and the few operations that an adapter may do its own way."""
@@ -46,6 +43,27 @@ class Backend:
 
     def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
         return if_true() if self.holds(flag) else if_false()
+
+    def while_loop(self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+        while self.holds(keep_going(carry)):
+            carry = body(carry)
+        return carry
+
+    def batched(self, function: Callable[[Array], T], stack: Array) -> T:
+        """Apply a LAPACK function, such as `xp.linalg.qr`, to a stack."""
+        return function(stack)
+
+    def redo(
+        self, missed: Array, results: Array, function: Callable[[Array], Array], stack: Array
+    ) -> Array:
+        """`results`, with `function` of `stack` in place of each block that `missed`."""
+        xp = self.xp
+        if self.holds(xp.all(~missed)):
+            return results
+        redone = function(xp.take(stack, xp.nonzero(missed)[0], axis=0))
+        places = xp.arange(results.shape[0], device=self.device(results))
+        behind = xp.cumulative_sum(xp.astype(missed, places.dtype)) + (results.shape[0] - 1)
+        return xp.take(xp.concat([results, redone]), xp.where(missed, behind, places), axis=0)
 
     def map(
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
@@ -116,6 +134,10 @@ class Backend:
 
     def has_dtype(self, name: str, device: Any) -> bool:
         return name in self.xp.__array_namespace_info__().dtypes(device=device)
+
+    def prefers_products(self, matrices: Array) -> bool:
+        """Whether roots of these matrices come faster from products than from `eigh`."""
+        return False
 
     def stack_entries(self, device: Any) -> float:
         """How many numbers a stack should hold. This default keeps one in a CPU's cache."""

@@ -50,8 +50,8 @@ def concat(xp: Any, parts: Sequence[Array]) -> Array:
 def _rows(xp: Any, array: Array, tiling: Tiling, piece: Piece) -> Array:
     if tiling.merged != tiling.shape:
         array = xp.reshape(array, tiling.merged)
-    if piece.index is not None:
-        array = array[piece.index]
+    if piece.slices is not None:
+        array = array[piece.slices]
     _, grid, block = piece.box
     if piece.blocks == grid[0]:
         return array

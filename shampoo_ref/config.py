@@ -72,6 +72,13 @@ class KroneckerOptions(Method):
         "Keep no factors, and take AdamW's step, with graft_beta, graft_eps and both of its bias "
         "corrections. For embeddings, biases and norms.",
     )
+    solver: Literal["auto", "eigh", "newton_schulz"] = option(
+        "auto",
+        one_of("auto", "eigh", "newton_schulz"),
+        "How roots are computed; the result is the same. By default, the device and the size "
+        "decide. Newton–Schulz serves exponents 1/2, 1/4, 1/8, ..., and leaves the rest to eigh.",
+        saved=False,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

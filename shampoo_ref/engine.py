@@ -90,7 +90,8 @@ def stage(
     grads: Sequence[Array | None],
 ) -> Staged:
     """Compute the step from a prepared state, with one read back to the host per device."""
-    advanced, regions = [], {}
+    advanced: list[Cohort] = []
+    regions: dict[int, list[Array]] = {}
     for cohorts in _by_device(state.cohorts):
         with backend.scope(), backend.on_device(cohorts[0].device):
             tasks = [

@@ -25,7 +25,7 @@ def accumulate_gram(
 
 
 def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Array:
-    """Multiply each fibre along `axis` by `matrix`, or by a diagonal given as a stack of vectors."""
+    """Multiply each fibre along `axis` by `matrix`, or by a diagonal given as vectors."""
     xp = backend.xp
     blocks, *shape = stack.shape
     if matrix.ndim == 2:

@@ -41,7 +41,7 @@ class Piece(NamedTuple):
     region: int
     blocks: int
     box: Region
-    index: tuple[slice, ...] | None  # None if the box is the whole parameter.
+    slices: tuple[slice, ...] | None  # None if the box is the whole parameter.
 
 
 class Stack(NamedTuple):

@@ -9,7 +9,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -178,7 +178,7 @@ def specialize(base: type[T], options: type[Options], module: str, **attributes:
     """A subclass of an optimizer class, whose constructor takes `params` and then `options`."""
 
     def __init__(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
-        base.__init__(self, params, *args, **kwargs)
+        cast(Any, base).__init__(self, params, *args, **kwargs)
 
     publish(__init__, options, "self", "params")
     attributes |= {"method_class": options, "__init__": __init__, "__module__": module}

@@ -163,7 +163,7 @@ def regroup(
         layout = plan(tilings, shares, backend.stack_entries(device))
         method = methods[slots[0].group]
         states = [
-            loose.pop(member, None) or initial_state(backend, method, slot, device)
+            loose.pop(member) if member in loose else initial_state(backend, method, slot, device)
             for member, slot in zip(members, slots, strict=True)
         ]
         stacks = stack_states(backend, layout, states, device)

@@ -44,12 +44,13 @@ class Shampoo(KroneckerOptions):
 
     def roots(self, step: Step, state: Entries) -> Entries:
         """(L + εI)^(−exponent) along each axis."""
-        return {
-            f"root{axis}": inverse_root(
-                step.backend, self.estimate(step, state[f"factor{axis}"]), exponent, self.eps
+        roots = {}
+        for axis, exponent in self.axis_exponents(step.shape).items():
+            factor = self.estimate(step, state[f"factor{axis}"])
+            roots[f"root{axis}"] = inverse_root(
+                step.backend, factor, exponent, self.eps, self.solver
             )
-            for axis, exponent in self.axis_exponents(step.shape).items()
-        }
+        return roots
 
     def estimate(self, step: Step, factor: Array) -> Array:
         """The matrix whose root is taken."""

@@ -1,6 +1,7 @@
 """JAX's side of the core's seams, and true float64 whatever the user's x64 setting."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shampoo_ref.adapters import gpu
 from shampoo_ref.aliases import Array
 from shampoo_ref.backend import Backend
 
@@ -22,16 +24,36 @@ class JaxBackend(Backend):
         result: T = jax.lax.cond(flag, if_true, if_false)
         return result
 
-    def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        def solve(matrix: Array) -> tuple[Array, Array]:
-            values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
-            return values, vectors
+    def while_loop(self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+        return jax.lax.while_loop(keep_going, body, carry)
 
+    def batched(self, function: Callable[[Array], T], stack: Array) -> T:
         if jax.default_backend() != "cpu":
-            return solve(matrices)
-        # Batched calls that run side by side deadlock in XLA's CPU thread pool.
-        values, vectors = jax.lax.map(solve, matrices)
+            return function(stack)
+        # Batched LAPACK calls that run side by side deadlock in XLA's CPU thread pool.
+        result: T = jax.lax.map(function, stack)
+        return result
+
+    def redo(
+        self, missed: Array, results: Array, function: Callable[[Array], Array], stack: Array
+    ) -> Array:
+        def redo_block(block: tuple[Array, ...]) -> Array:
+            miss, result, given = block
+            return self.cond(miss, lambda: function(given[None])[0], lambda: result)
+
+        blocks = missed, results, stack
+        return self.cond(missed.any(), lambda: jax.lax.map(redo_block, blocks), lambda: results)
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        solve = functools.partial(jnp.linalg.eigh, symmetrize_input=False)
+        values, vectors = self.batched(solve, matrices)
         return values, vectors
+
+    def prefers_products(self, matrices: Array) -> bool:
+        capability = getattr(jax.local_devices()[0], "compute_capability", None)
+        return capability is not None and gpu.prefers_products(
+            capability, jnp.finfo(matrices.dtype).bits, matrices.shape[1]
+        )
 
     def device(self, array: Array) -> Any:
         return None  # The compiler places every array.
@@ -50,7 +72,9 @@ class JaxBackend(Backend):
 
     def memory(self, device: Any) -> float:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        return limit * jax.device_count() if limit else super().memory(device) * jax.process_count()
+        if limit is None:
+            return super().memory(device) * jax.process_count()
+        return float(limit * jax.device_count())
 
 
 @contextlib.contextmanager
@@ -59,6 +83,10 @@ def precision(state_dtype: str) -> Iterator[None]:
     wide = jax.enable_x64(True) if state_dtype == "float64" else contextlib.nullcontext()
     with wide, jax.default_matmul_precision("highest"):
         yield
+
+
+def x64_is_off() -> bool:
+    return jax.dtypes.canonicalize_dtype(np.float64) != np.float64
 
 
 def pack(array: Array) -> Array:

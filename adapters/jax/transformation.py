@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from shampoo_ref import guards
-from shampoo_ref.adapters.jax.backend import JaxBackend, pack, precision, unpack
+from shampoo_ref.adapters.jax.backend import JaxBackend, pack, precision, unpack, x64_is_off
 from shampoo_ref.adapters.jax.state import (
     ShampooState,
     check_made_for,
@@ -34,7 +34,7 @@ _BACKEND = JaxBackend()
 _HOST = Backend(array_api_compat.numpy)
 
 
-class Transformation(optax.GradientTransformationExtraArgs):
+class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """The usual `init` and `update`, with a summary and portable checkpoints beside them."""
 
     method: Method
@@ -74,7 +74,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
                 f"a transformation's parameters share one step count, but {counts}. Give them "
                 "their own transformations, with optax.partition"
             )
-        layout, packed = layout_of(slots), not jax.config.jax_enable_x64
+        layout, packed = layout_of(slots), x64_is_off()
         entries = stack_states(_HOST, layout, states, "cpu")
         with precision(method.state_dtype):
             stacks = {key_of(stack): of for stack, of in zip(layout.stacks, entries, strict=True)}
@@ -95,7 +95,7 @@ def _slots(method: Method, tree: Tree, role: str = "parameter") -> tuple[Slot, .
 def _init(method: Method, params: Tree) -> ShampooState:
     slots = _slots(method, params)
     guards.check_capacity(_BACKEND, [method], slots, [jax.default_backend()] * len(slots))
-    packed = not jax.config.jax_enable_x64
+    packed = x64_is_off()
     with precision(method.state_dtype):
         stacks = _initial_stacks(method, slots, packed)
     return ShampooState(jnp.int32(0), jnp.int32(0), stacks, describe(method, slots))
@@ -191,9 +191,7 @@ def _raise_on_fault(
     for stack, flags in zip(layout_of(slots).stacks, jax.device_get(faults), strict=True):
         for entry, blocks in flags.items():
             if blocks.any():
-                members = np.repeat(
-                    *zip(*((p.member, p.blocks) for p in stack.pieces), strict=True)
-                )
+                members = [piece.member for piece in stack.pieces for _ in range(piece.blocks)]
                 member = members[blocks.argmax()]
                 arrays = params[member] if params else None, grads[member]
                 raise guards.nonfinite_error(_BACKEND, method, slots[member].name, *arrays, entry)

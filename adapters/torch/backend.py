@@ -11,18 +11,18 @@ import array_api_compat.torch
 import threadpoolctl
 import torch
 
-from shampoo_ref.adapters import threads
+from shampoo_ref.adapters import gpu, threads
 from shampoo_ref.adapters.torch import kernels
 from shampoo_ref.adapters.torch.precision import full_precision
 from shampoo_ref.aliases import Array
-from shampoo_ref.backend import GPU_STACK_ENTRIES, Backend
+from shampoo_ref.backend import Backend
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 class TorchBackend(Backend):
-    solver_errors = (torch.linalg.LinAlgError,)
+    solver_errors = (torch.linalg.LinAlgError,)  # type: ignore[attr-defined]
 
     def __init__(self) -> None:
         super().__init__(array_api_compat.torch)
@@ -89,8 +89,15 @@ class TorchBackend(Backend):
     def has_dtype(self, name: str, device: Any) -> bool:
         return device.type in ("cpu", "cuda", "meta") or super().has_dtype(name, device)
 
+    def prefers_products(self, matrices: Array) -> bool:
+        return matrices.is_cuda and gpu.prefers_products(
+            "{}.{}".format(*torch.cuda.get_device_capability(matrices.device)),
+            torch.finfo(matrices.dtype).bits,
+            matrices.shape[1],
+        )
+
     def stack_entries(self, device: Any) -> float:
-        return super().stack_entries(device) if device.type == "cpu" else GPU_STACK_ENTRIES
+        return super().stack_entries(device) if device.type == "cpu" else gpu.STACK_ENTRIES
 
     def memory(self, device: Any) -> float:
         if device.type == "cuda":

@@ -75,9 +75,9 @@ def match_saved(
     sizes, saved_sizes = ([len(group["params"]) for group in of] for of in (groups, saved_groups))
     if sizes != saved_sizes:
         raise CheckpointError(
-            f"the checkpoint's groups have {saved_sizes} parameters, but this optimizer's have {sizes}"
+            f"the checkpoint's groups have {saved_sizes} parameters, but ours have {sizes}"
         )
-    params = {}
+    params: dict[Any, torch.Tensor] = {}
     for number, (group, method, saved) in enumerate(
         zip(groups, methods, saved_groups, strict=True)
     ):

@@ -46,14 +46,14 @@ def _suits_onednn(left: Tensor, columns: int) -> bool:
         and min(*left.shape[1:], columns) >= _MIN_ONEDNN_SIZE
         and left.is_cpu
         and _onednn_beats_mkl()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
 @functools.cache
 def _onednn_beats_mkl() -> bool:
     """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, str] = getattr(torch.cpu, "get_capabilities", dict)()
     return (
         "AMD" in capabilities.get("cpu_name", "")
         and torch.backends.cpu.get_cpu_capability() == "AVX512"

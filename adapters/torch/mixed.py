@@ -22,5 +22,5 @@ def mixed_groups(model: nn.Module, **diagonal_options: Any) -> list[dict[str, An
     named = list(model.named_parameters())
     weights = {"params": [(name, param) for name, param in named if param not in chosen]}
     others = {"params": [(name, param) for name, param in named if param in chosen]}
-    groups = [weights, others | {"diagonal": True} | diagonal_options]
+    groups: list[dict[str, Any]] = [weights, others | {"diagonal": True} | diagonal_options]
     return [group for group in groups if group["params"]]

@@ -126,7 +126,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         self.state = state["state"]
         super().__setstate__({name: value for name, value in state.items() if name != "state"})
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _step(self) -> None:
         state = self._stack()

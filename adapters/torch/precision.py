@@ -14,7 +14,8 @@ def full_precision() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._C._DisableAutocast())
         if hasattr(torch.backends, "fp32_precision"):
-            for products in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+            backends: Any = torch.backends
+            for products in (backends.cuda.matmul, backends.mkldnn.matmul):
                 if (precision := products.fp32_precision) not in _FULL:
                     stack.callback(_restore, products, precision)
                     products.fp32_precision = "ieee"

@@ -1,0 +1,43 @@
+"""CuPy's side of the core's seams."""
+
+from typing import Any
+
+import cupy
+import cupyx
+
+from shampoo_ref.adapters import gpu
+from shampoo_ref.aliases import Array
+from shampoo_ref.backend import Backend
+
+
+class CuPyBackend(Backend):
+    def on_device(self, device: Any) -> Any:
+        return device  # CuPy runs every kernel on the current device.
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        with cupyx.errstate(linalg="raise"):  # CuPy ignores the solver's status by default.
+            return super().eigh(matrices)
+
+    def contiguous(self, array: Array) -> Array:
+        return cupy.ascontiguousarray(array)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.get()
+
+    def move(self, array: Array, device: Any) -> Array:
+        with device:
+            return cupy.array(array)
+
+    def has_dtype(self, name: str, device: Any) -> bool:
+        return True
+
+    def prefers_products(self, matrices: Array) -> bool:
+        digits = matrices.device.compute_capability  # Such as "90".
+        capability = f"{digits[:-1]}.{digits[-1]}"
+        return gpu.prefers_products(capability, 8 * matrices.itemsize, matrices.shape[1])
+
+    def stack_entries(self, device: Any) -> float:
+        return gpu.STACK_ENTRIES
+
+    def memory(self, device: Any) -> float:
+        return float(device.mem_info[1])

@@ -1,0 +1,15 @@
+"""What the adapters assume of a CUDA GPU."""
+
+# A GPU wants few, large kernels. This bounds a stack at 256 MB in float64.
+STACK_ENTRIES = 2**25
+
+# NVIDIA's compute capabilities with half-rate float64. The others have 1/32 or 1/64.
+_FAST_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")
+
+# Up to 32, cuSOLVER decomposes a whole stack in one call. Above 2048, one matrix fills the GPU.
+_SLOW_EIGH_SIZES = range(33, 2049)
+
+
+def prefers_products(compute_capability: str, bits: int, size: int) -> bool:
+    """Whether a hundred batched products should beat an `eigh` call for each matrix."""
+    return size in _SLOW_EIGH_SIZES and (bits == 32 or compute_capability in _FAST_FLOAT64)
