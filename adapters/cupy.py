@@ -20,3 +20,6 @@ def from_method(method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]
 AdamWShampoo = from_method(methods.AdamWShampoo)
 Shampoo = from_method(methods.Shampoo)
 FullMatrixAdaGrad = from_method(methods.FullMatrixAdaGrad)
+SOAP = from_method(methods.SOAP)
+KLShampoo = from_method(methods.KLShampoo)
+Muon = from_method(methods.Muon)

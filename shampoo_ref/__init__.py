@@ -13,6 +13,9 @@ __version__ = "0.1.0.dev0"
 adamw_shampoo = from_method(methods.AdamWShampoo)
 shampoo = from_method(methods.Shampoo)
 full_matrix_adagrad = from_method(methods.FullMatrixAdaGrad)
+soap = from_method(methods.SOAP)
+kl_shampoo = from_method(methods.KLShampoo)
+muon = from_method(methods.Muon)
 
 __all__ = [
     "ALGOPERF",
@@ -25,6 +28,9 @@ __all__ = [
     "adamw_shampoo",
     "from_method",
     "full_matrix_adagrad",
+    "kl_shampoo",
     "methods",
+    "muon",
     "shampoo",
+    "soap",
 ]

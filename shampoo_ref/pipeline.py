@@ -34,8 +34,21 @@ def advance_stack(
     return advance(method, step, state)
 
 
+def initialize(method: Method, step: Step) -> Entries:
+    """The state of a new stack. A ValueError is the method's refusal of the shape."""
+    method = method.delegate(step.shape)
+    try:
+        state = method.init(step)
+    except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+        if "memory" in str(error).lower():
+            raise
+        raise _blame(method, "init", f"failed with {type(error).__name__}: {error}") from error
+    return state
+
+
 def advance(method: Method, step: Step, state: Entries) -> tuple[Array, Entries]:
     """The update of a stack, and its next state."""
+    method = method.delegate(step.shape)
     templates = state | {"direction": step.grad, "update": step.grad}
     entries = dict(state)
     for stage in method.order:

@@ -1,11 +1,14 @@
 """The interface of an algorithm: its options, and the stages of its step on a stack of blocks."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeVar
 
 from shampoo_ref.aliases import Array, Entries, Shape
 from shampoo_ref.backend import Backend
 from shampoo_ref.options import COUNT, NON_NEGATIVE, NONE, Options, one_of, option
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,7 +49,13 @@ class Step:
             return if_true if flag else if_false
         return self.xp.where(flag, if_true, if_false)
 
-    def debias(self, average: Array, decay: Array, ahead: int = 0) -> Array:
+    def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """As `select`, but only the chosen function runs. Both must return the same entries."""
+        if isinstance(flag, bool):
+            return if_true() if flag else if_false()
+        return self.backend.cond(flag, if_true, if_false)
+
+    def debias(self, average: Array, decay: Array, ahead: Array = 0) -> Array:
         """`average / (1 − decay^(k + ahead))`."""
         if isinstance(self.k, int):
             return average / (1 - decay ** (self.k + ahead))
@@ -99,6 +108,10 @@ class Method(Options):
     def needs_params(self) -> bool:
         """Whether a stage reads `step.param`."""
         return not isinstance(self.weight_decay, int | float) or self.weight_decay != 0
+
+    def delegate(self, shape: Shape) -> "Method":
+        """The method whose stages run on blocks of this shape."""
+        return self
 
     def refreshes(self, k: Array) -> Array:
         """Whether step `k` runs `roots`. Use operators that work on ints and on arrays alike."""

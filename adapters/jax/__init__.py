@@ -9,6 +9,9 @@ from shampoo_ref.adapters.jax.transformation import Transformation
 adamw_shampoo = from_method(methods.AdamWShampoo)
 shampoo = from_method(methods.Shampoo)
 full_matrix_adagrad = from_method(methods.FullMatrixAdaGrad)
+soap = from_method(methods.SOAP)
+kl_shampoo = from_method(methods.KLShampoo)
+muon = from_method(methods.Muon)
 
 __all__ = [
     "ShampooState",
@@ -16,6 +19,9 @@ __all__ = [
     "adamw_shampoo",
     "from_method",
     "full_matrix_adagrad",
+    "kl_shampoo",
     "mixed",
+    "muon",
     "shampoo",
+    "soap",
 ]

@@ -7,10 +7,16 @@ from shampoo_ref.adapters.torch.optimizer import Optimizer, from_method
 AdamWShampoo = from_method(methods.AdamWShampoo)
 Shampoo = from_method(methods.Shampoo)
 FullMatrixAdaGrad = from_method(methods.FullMatrixAdaGrad)
+SOAP = from_method(methods.SOAP)
+KLShampoo = from_method(methods.KLShampoo)
+Muon = from_method(methods.Muon)
 
 __all__ = [
+    "SOAP",
     "AdamWShampoo",
     "FullMatrixAdaGrad",
+    "KLShampoo",
+    "Muon",
     "Optimizer",
     "Shampoo",
     "from_method",
