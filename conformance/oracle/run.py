@@ -1,0 +1,89 @@
+"""Run a case through an oracle: merge the axes, cut blocks, and step each block on its own."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shampoo_ref.conformance.model import Case
+from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Exact, exact, zeros
+from shampoo_ref.conformance.oracle.primitives import PRIMITIVES
+
+
+@dataclasses.dataclass
+class Block:
+    """One block on step k. `state` is empty before step 1, and the oracle writes into it.
+
+    `options` holds only what the case lists, with each float as an mpmath number.
+    """
+
+    algorithm: str
+    options: dict[str, Any]
+    k: int
+    param: Exact
+    grad: Exact
+    state: dict[str, Exact]
+
+
+# Takes one step, and returns the update Δ.
+Oracle = Callable[[Arithmetic, Block], Exact]
+
+
+def run(oracle: Oracle, ar: Arithmetic, case: Case) -> list[dict[str, Exact]]:
+    """Each step's outputs. A step case also gives the state after its last step."""
+    options = {name: _option(ar, value) for name, value in case.options.items()}
+    if case.tier == "primitive":
+        operands = {name: exact(array.numpy()) for name, array in case.operands.items()}
+        primitive: Callable[..., Exact] = PRIMITIVES[case.algorithm]
+        return [{"result": ar.stored(primitive(ar, **operands, **options))}]
+
+    shape = case.start().shape
+    merged = merged_shape(shape, options.get("merge"))
+    param = exact(case.start()).reshape(merged)
+    given = {name: exact(array.numpy()) for name, array in case.state.items()}
+    blocks = [(index, dict(given)) for index in cut(merged, options.get("block_size"))]
+    outputs = []
+    for k, gradient in enumerate(case.gradients, case.steps_taken + 1):
+        grad, update = exact(gradient.numpy()).reshape(merged), zeros(*merged)
+        for index, state in blocks:
+            block = Block(case.algorithm, options, k, param[index], ar.stored(grad[index]), state)
+            update[index] = ar.stored(oracle(ar, block))
+            state.update({name: ar.stored(exact(entry)) for name, entry in state.items()})
+        # Most ports can only read the update as a difference of two rounded parameters.
+        before, param = param, ar.stored_param(param + update)
+        outputs.append({"update": np.reshape(param - before, shape)})
+    if case.tier == "step":
+        ((_, state),) = blocks
+        outputs[-1] |= state
+    return outputs
+
+
+def merged_shape(shape: tuple[int, ...], merge: int | str | None) -> tuple[int, ...]:
+    if merge == "first" and len(shape) > 2:
+        return shape[0], math.prod(shape[1:])
+    if merge == "last" and len(shape) > 2:
+        return math.prod(shape[:-1]), shape[-1]
+    if isinstance(merge, int):
+        rest, shape = [length for length in shape if length != 1], ()
+        while rest:
+            length = rest.pop()
+            while rest and rest[-1] * length <= merge:
+                length *= rest.pop()
+            shape = (length, *shape)
+    return shape or (1,)
+
+
+def cut(shape: tuple[int, ...], size: int | None) -> list[tuple[slice, ...]]:
+    """The index of each block."""
+    size = size or max(*shape, 1)
+    pieces = [[slice(at, at + size) for at in range(0, length, size)] for length in shape]
+    return list(itertools.product(*pieces))
+
+
+def _option(ar: Arithmetic, value: Any) -> Any:
+    if isinstance(value, list):
+        return [ar.option(item) for item in value]
+    return ar.option(value) if isinstance(value, float) else value

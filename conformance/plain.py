@@ -1,0 +1,150 @@
+"""The base of each family's plain NumPy port. Its methods are small, so a wrong port overrides one."""
+
+import abc
+import itertools
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from shampoo_ref.conformance.model import (
+    PARAM_DTYPE,
+    PROFILES,
+    RULES,
+    STATE_DTYPE,
+    TIERS,
+    Case,
+    Floats,
+    Outputs,
+    Profile,
+)
+from shampoo_ref.conformance.port import Capabilities, Port
+
+Shape = tuple[int, ...]
+
+
+class PlainPort(Port):
+    """While `step` runs, the attributes describe one block. `state` is empty before step 1."""
+
+    algorithms: ClassVar[tuple[str, ...]]
+    # A mistake of precision is recognised by the size of its errors, since their values vary.
+    rounding_only: ClassVar[bool] = False
+
+    algorithm: str
+    options: dict[str, Any]
+    dtype: np.dtype[Any]
+    k: int
+    state: dict[str, Floats]
+
+    @abc.abstractmethod
+    def step(self, param: Floats, grad: Floats) -> Floats:
+        """Advance `self.state`, and return the block's update. All are in `self.dtype`."""
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            name=type(self).__name__,
+            algorithms=dict.fromkeys(self.algorithms),
+            tiers=list(TIERS),
+            profiles=list(PROFILES),
+            rules=list(RULES),
+        )
+
+    def answer(self, case: Case, profile: Profile) -> Outputs:
+        self.algorithm, self.options = case.algorithm, dict(case.options)
+        self.dtype = self.state_dtype(profile)
+        with np.errstate(all="ignore"):
+            if case.tier == "primitive":
+                operands = {name: array.numpy(self.dtype) for name, array in case.operands.items()}
+                return [{"result": getattr(self, case.algorithm)(**operands, **self.options)}]
+            return self._train(case, case.start(PARAM_DTYPE[profile]))
+
+    def _train(self, case: Case, start: Floats) -> Outputs:
+        param = start.reshape(self.merged_shape(start.shape))
+        given = {name: array.numpy(self.dtype) for name, array in case.state.items()}
+        blocks = [(index, dict(given)) for index in self.blocks(param.shape)]
+        outputs = []
+        for self.k, gradient in enumerate(case.gradients, case.steps_taken + 1):
+            grad, before = gradient.numpy(self.dtype).reshape(param.shape), param.astype(float)
+            for index, self.state in blocks:
+                param[index] += self.step(param[index].astype(self.dtype), grad[index])
+            outputs.append({"update": (param - before).reshape(start.shape)})
+        return [outputs[0] | self.state] if case.tier == "step" else outputs
+
+    # Shapes
+
+    def merged_shape(self, shape: Shape) -> Shape:
+        merge = self.options.get("merge")
+        if isinstance(merge, int):
+            return self.join([length for length in shape if length != 1], merge) or (1,)
+        if merge is None or len(shape) <= 2:
+            return shape or (1,)
+        split = 1 if merge == "first" else len(shape) - 1
+        return math.prod(shape[:split]), math.prod(shape[split:])
+
+    def join(self, lengths: list[int], limit: int) -> Shape:
+        if len(lengths) < 2:
+            return tuple(lengths)
+        *rest, left, right = lengths
+        if left * right <= limit:
+            return self.join([*rest, left * right], limit)
+        return (*self.join([*rest, left], limit), right)
+
+    def blocks(self, shape: Shape) -> list[tuple[slice, ...]]:
+        size = self.options.get("block_size", max(*shape, 1))
+        edges = [itertools.pairwise([*self.cuts(length, size), length]) for length in shape]
+        return list(itertools.product(*(itertools.starmap(slice, pairs) for pairs in edges)))
+
+    def cuts(self, length: int, size: int) -> list[int]:
+        """Where an axis's pieces start."""
+        return list(range(0, length, size))
+
+    # Arithmetic
+
+    def state_dtype(self, profile: Profile) -> np.dtype[Any]:
+        return np.dtype(STATE_DTYPE[profile])
+
+    @property
+    def u(self) -> float:
+        return float(np.finfo(self.dtype).eps)
+
+    def matmul(self, left: Floats, right: Floats) -> Floats:
+        product: Floats = left @ right
+        return product
+
+    def eigh(self, matrix: Floats) -> tuple[Floats, Floats]:
+        return np.linalg.eigh(matrix)
+
+    def norm(self, array: Floats) -> float:
+        return math.hypot(*array.flat)
+
+    # Primitives
+
+    def unfold(self, tensor: Floats, axis: int) -> Floats:
+        return np.moveaxis(tensor, axis, 0).reshape(tensor.shape[axis], -1)
+
+    def gram_update(
+        self, factor: Floats, gradient: Floats, axis: int, keep: float, weight: float
+    ) -> Floats:
+        rows = self.unfold(gradient, axis)
+        gram = self.matmul(rows, rows.T)
+        return keep * factor + weight * (gram if factor.ndim == 2 else gram.diagonal())
+
+    def ridge(self, factor: Floats, eps: float) -> float:
+        return max(eps, 4 * self.u * self.norm(factor))
+
+    def power(self, values: Floats, exponent: float, ridge: float) -> Floats:
+        powers: Floats = (np.maximum(values, 0) + ridge) ** -exponent
+        return powers
+
+    def inverse_root(self, factor: Floats, exponent: float, eps: float) -> Floats:
+        if factor.ndim == 1:
+            return self.power(factor, exponent, eps)
+        values, vectors = self.eigh(factor)
+        powers = self.power(values, exponent, self.ridge(factor, eps))
+        return self.matmul(vectors * powers, vectors.T)
+
+    def mode_product(self, tensor: Floats, matrix: Floats, axis: int) -> Floats:
+        moved = np.moveaxis(tensor, axis, 0)
+        rows = moved.reshape(len(moved), -1)
+        rows = self.matmul(matrix, rows) if matrix.ndim == 2 else matrix[:, None] * rows
+        return np.moveaxis(rows.reshape(moved.shape), 0, axis)

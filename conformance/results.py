@@ -1,0 +1,66 @@
+"""What a check found. `--json` writes a `Report`."""
+
+from typing import Literal
+
+import msgspec
+
+from shampoo_ref.conformance.model import Profile, Tier
+
+Verdict = Literal["passed", "failed", "not covered"]
+PortVerdict = Literal["passed", "failed", "not run"]
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One case in one profile.
+
+    `errors` has each step's worst relative error, and is empty if nothing could be compared.
+    `step` and `quantity` are the first to differ. `message` says why the case did not pass, and
+    may hold a port's own text.
+    """
+
+    id: str
+    algorithm: str
+    tier: Tier
+    profile: Profile
+    verdict: Verdict
+    tolerance: float
+    errors: list[float] = []
+    step: int | None = None
+    quantity: str | None = None
+    message: str = ""
+
+    @property
+    def error(self) -> float | None:
+        return max(self.errors, default=None)
+
+
+class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
+    """Failures with one cause: the first of them, and the known mistake that fits, if any."""
+
+    first: Result
+    failures: int
+    mistake: str | None
+    explanation: str
+
+
+class PortReport(msgspec.Struct, frozen=True, kw_only=True):
+    """A port passes if it was checked on at least one case, and failed none.
+
+    `message` says why it did not run, or why it failed as a whole.
+    """
+
+    name: str
+    version: str = ""
+    verdict: PortVerdict
+    message: str = ""
+    results: list[Result] = []
+    diagnoses: list[Diagnosis] = []
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """`passed` is true when the command exits with status 0."""
+
+    version: Literal[1] = 1
+    shampoo_ref: str
+    passed: bool
+    ports: list[PortReport]
