@@ -1,0 +1,1 @@
+"""The papers' claims as experiments. Each module's `run(quick, track)` returns a `Finding`."""

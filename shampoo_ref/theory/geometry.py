@@ -1,0 +1,169 @@
+"""What Shampoo's last step did to each block, worked out again from its saved state."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shampoo_ref.aliases import Array, Entries
+from shampoo_ref.blocks import gather
+from shampoo_ref.factors import block_norms, mode_product
+from shampoo_ref.layout import Region, plan
+from shampoo_ref.roots import ridge
+from shampoo_ref.stages import Step
+from shampoo_ref.state import ParameterState, Slot
+from shampoo_ref.step import AdamWShampoo, Shampoo
+from shampoo_ref.theory.arguments import HOST
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """One block after a step. Dictionaries are by axis, for the axes that have a factor.
+
+    Attributes:
+        index: Where the block lies in the merged parameter.
+        spectra: Each factor's eigenvalues, largest first, after any bias correction.
+        ridges: Each factor's ε_A.
+        signal: What was preconditioned: M, or G in classic Shampoo. None without a gradient.
+        direction: U, after any graft or cap. None without a gradient.
+    """
+
+    index: tuple[slice, ...]
+    spectra: dict[int, Array]
+    ridges: dict[int, float]
+    signal: Array | None
+    direction: Array | None
+    _roots: dict[int, Array] = dataclasses.field(repr=False)
+    _method: Shampoo = dataclasses.field(repr=False)
+
+    @property
+    def ridge_active(self) -> bool:
+        """Whether the ridge rule has raised a factor's ridge above ε."""
+        eps = np.dtype(self._method.state_dtype).type(self._method.eps)
+        return any(value > eps for value in self.ridges.values())
+
+    @property
+    def polar(self) -> Array:
+        """Muon's direction: PVᵀ for the signal PΣVᵀ. A vector counts as one column."""
+        left, _, right = self._decomposition
+        return (left @ right.T).reshape(np.shape(self.signal))
+
+    def row_str(self) -> Array:
+        """The row STR matrix (L+εI)^(−1/2p)·(MMᵀ)^(1/2p). It is I if the side has no factor."""
+        return self._str(0)
+
+    def column_str(self) -> Array:
+        """The column STR matrix (MᵀM)^(1/2q)·(R+εI)^(−1/2q).
+
+        `row_str() @ polar @ column_str()` is U, before any graft or cap.
+        """
+        return self._str(1).T
+
+    def _str(self, axis: int) -> Array:
+        left, values, right = self._decomposition
+        basis = (left, right)[axis]
+        if not self._roots:
+            raise ValueError("this step used no roots, so it has no STR matrices")
+        if len(basis) > self._method.max_dim:
+            raise ValueError(
+                f"this STR matrix would be {len(basis):,}×{len(basis):,}, and max_dim is "
+                f"{self._method.max_dim}. Set block_size"
+            )
+        if axis not in self._roots:
+            return np.eye(len(basis))
+        # 1/p or 1/q. Free exponents share Σ out in the same proportion, which keeps the identity.
+        exponents = self._method.axis_exponents(np.shape(self.signal))
+        power = (basis * values ** (exponents[axis] / sum(exponents.values()))) @ basis.T
+        return mode_product(HOST, power[None], self._roots[axis][None], 0)[0]
+
+    @functools.cached_property
+    def _decomposition(self) -> tuple[Array, Array, Array]:
+        """P, Σ and V, without the singular values that are rounding noise."""
+        if self.signal is None:
+            raise ValueError("this needs the step's gradient, and it must be finite")
+        if self.signal.ndim > 2:
+            raise ValueError(
+                f"Muon and the STR matrices are defined for matrices, but this block is shaped "
+                f'{self.signal.shape}. merge="first" or "last" makes it a matrix'
+            )
+        matrix = self.signal.reshape(len(self.signal), -1)
+        left, values, right = np.linalg.svd(matrix, full_matrices=False)
+        kept = values > max(matrix.shape) * np.finfo(matrix.dtype).eps * values[0]
+        return left[:, kept], values[kept], right[kept].T
+
+
+def read_blocks(
+    method: Shampoo, slot: Slot, state: ParameterState, grad: Array | None
+) -> Iterator[Block]:
+    layout, dtype = plan([slot.tiling], [slot.share], math.inf), np.dtype(method.state_dtype)
+    for region, stack, saved in zip(slot.tiling.regions, layout.stacks, state.regions, strict=True):
+        grads = None if grad is None else gather(HOST, layout, stack, [grad], dtype)
+        step = Step(HOST, stack.blocks, stack.block, dtype, "cpu", state.steps, grads)
+        axes = method.axis_exponents(step.shape)
+        factors = {axis: method.estimate(step, saved[f"factor{axis}"]) for axis in axes}
+        spectra = {axis: _spectra(factor) for axis, factor in factors.items()}
+        ridges = {axis: _ridges(factor, method.eps) for axis, factor in factors.items()}
+        entries = {} if grad is None else _repeat_step(method, step, saved)
+        rooted = axes if entries and step.k >= (method.start_step or 1) else {}
+        for at, index in enumerate(_indices(region)):
+            yield Block(
+                index,
+                {axis: spectra[axis][at] for axis in axes},
+                {axis: float(ridges[axis][at]) for axis in axes},
+                entries["signal"][at] if entries else None,
+                entries["direction"][at] if entries else None,
+                {axis: entries[f"root{axis}"][at] for axis in rooted},
+                method,
+            )
+
+
+def angle(these: Sequence[Array], those: Sequence[Array]) -> float:
+    """In degrees, between two arrays given block by block. NaN if either is zero."""
+    pair = np.stack([np.concatenate(of, axis=None, dtype=np.float64) for of in (these, those)])
+    norms = block_norms(HOST, pair)
+    if not norms.all():
+        return math.nan
+    one, other = pair / norms[:, None]
+    # Unlike the arc cosine, this stays accurate near zero.
+    return math.degrees(2 * math.atan2(np.linalg.norm(one - other), np.linalg.norm(one + other)))
+
+
+def _repeat_step(method: Shampoo, step: Step, saved: Entries) -> Entries:
+    """The method's own stages after `statistics`, whose results are the saved state."""
+    entries = saved | {"signal": _signal(method, step, saved)}
+    if not method.keeps_roots:
+        entries |= method.roots(step, entries)
+    entries |= method.direction(step, entries)
+    return entries | method.scaling(step, entries)
+
+
+def _signal(method: Shampoo, step: Step, saved: Entries) -> Array:
+    if not isinstance(method, AdamWShampoo):
+        return step.grad
+    signal, theta = saved["momentum"], method.betas[0]
+    if method.nesterov:
+        signal = HOST.blend(signal, theta, step.grad, 1 - theta)
+    if method.bias_correction or method.diagonal:
+        signal = step.debias(signal, theta, ahead=int(method.nesterov))
+    return signal
+
+
+def _spectra(factors: Array) -> Array:
+    values = np.sort(factors) if factors.ndim == 2 else np.linalg.eigvalsh(factors)
+    return np.maximum(values[:, ::-1], 0)
+
+
+def _ridges(factors: Array, eps: float) -> Array:
+    norms = block_norms(HOST, factors)
+    return np.full_like(norms, eps) if factors.ndim == 2 else ridge(HOST, norms, eps)
+
+
+def _indices(region: Region) -> Iterator[tuple[slice, ...]]:
+    cuts = [
+        [slice(start + at * size, start + (at + 1) * size) for at in range(count)]
+        for start, count, size in zip(*region, strict=True)
+    ]
+    return itertools.product(*cuts)
