@@ -1,6 +1,6 @@
 """The golden reference for Shampoo optimizers: one exact core, on any Array API library."""
 
-from shampoo_ref import methods
+from shampoo_ref import methods, variants
 from shampoo_ref.checkpoint import Checkpoint, CheckpointError
 from shampoo_ref.guards import NonFiniteError
 from shampoo_ref.optimizer import Optimizer, from_method
@@ -33,4 +33,5 @@ __all__ = [
     "muon",
     "shampoo",
     "soap",
+    "variants",
 ]

@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 
-import numpy as np
-
 from shampoo_ref.aliases import Shape
+from shampoo_ref.config import check_normal
 from shampoo_ref.options import DECAY, FLAG, POSITIVE, option, sequence_of
 from shampoo_ref.stages import Method
 from shampoo_ref.step import AdamWShampoo
@@ -30,9 +29,7 @@ class MixedMethod(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        limits = np.finfo(self.state_dtype)
-        if not float(limits.smallest_normal) <= self.eps <= float(limits.max):
-            raise ValueError(f"eps must be a normal {self.state_dtype} number; got {self.eps!r}")
+        check_normal(self, "eps")
 
     def delegate(self, shape: Shape) -> Method:
         return self.adamw if self.diagonal else self

@@ -1,6 +1,7 @@
 """The interface of an algorithm: its options, and the stages of its step on a stack of blocks."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -103,6 +104,24 @@ class Method(Options):
     )
 
     order: ClassVar[tuple[str, ...]] = ("statistics", "roots", "direction", "scaling", "update")
+
+    def __post_init__(self) -> None:
+        self._require_decorator()
+        super().__post_init__()
+
+    @classmethod
+    @functools.cache
+    def _require_decorator(cls) -> None:
+        """Without it, Python would silently ignore a subclass's options and defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        for name in dir(cls):
+            value = getattr(cls, name)
+            is_default = defaults.get(name, dataclasses.MISSING) is not dataclasses.MISSING
+            if isinstance(value, dataclasses.Field) or (is_default and value != defaults[name]):
+                raise TypeError(
+                    f"{cls.__name__}.{name} is not declared as an option. Give it a type "
+                    "annotation, and decorate its class with @dataclass(frozen=True, kw_only=True)"
+                )
 
     @property
     def needs_params(self) -> bool:

@@ -1,9 +1,7 @@
 """SOAP's bases. A solver is free to choose within a null space, and signs, so both are pinned."""
 
-from shampoo_ref.aliases import Array
 from shampoo_ref.relatives.floor import noise_floor
-from shampoo_ref.roots import normalize
-from shampoo_ref.stages import Step
+from shampoo_ref.variants import Array, Step, normalize
 
 
 def eigenbasis(step: Step, factor: Array) -> Array:

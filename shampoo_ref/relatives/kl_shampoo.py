@@ -3,17 +3,25 @@
 import dataclasses
 import math
 
-from shampoo_ref import grafting
-from shampoo_ref.aliases import Array, Entries
-from shampoo_ref.factors import accumulate_gram, block_norms, mode_product
-from shampoo_ref.options import FLAG, NONE, POSITIVE, option, sequence_of
 from shampoo_ref.relatives.floor import noise_floor
-from shampoo_ref.stages import Step
-from shampoo_ref.step import AdamWShampoo
+from shampoo_ref.variants import (
+    FLAG,
+    POSITIVE,
+    Array,
+    AveragedShampoo,
+    Entries,
+    Step,
+    accumulate_gram,
+    block_norms,
+    grafting,
+    mode_product,
+    option,
+    sequence_of,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class KLShampoo(AdamWShampoo):
+class KLShampoo(AveragedShampoo):
     """KL-Shampoo (Lin and others, 2025). For an m×n matrix, with L and R starting at I:
 
     L ← βL + (1−β)·G R⁻¹ Gᵀ/n        R ← βR + (1−β)·Gᵀ L⁻¹ G/m
@@ -28,8 +36,6 @@ class KLShampoo(AdamWShampoo):
     bias_correction: bool = option(
         False, FLAG, "Divide the momentum by 1−θᵏ. The factors start at I, and need no correction."
     )
-    p: None = option(None, NONE, "Unused.")
-    q: None = option(None, NONE, "Unused.")
 
     @property
     def keeps_roots(self) -> bool:

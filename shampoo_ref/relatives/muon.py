@@ -4,11 +4,18 @@ import dataclasses
 import math
 from typing import Literal
 
-from shampoo_ref.aliases import Array, Entries, Shape
-from shampoo_ref.mixed import MixedMethod
-from shampoo_ref.options import COUNT, FLAG, NONE, one_of, option
 from shampoo_ref.relatives.floor import noise_floor
-from shampoo_ref.stages import Step
+from shampoo_ref.variants import (
+    COUNT,
+    FLAG,
+    Array,
+    Entries,
+    MixedMethod,
+    Shape,
+    Step,
+    one_of,
+    option,
+)
 
 QUINTIC = (3.4445, -4.775, 2.0315)
 
@@ -26,8 +33,8 @@ class Muon(MixedMethod):
     """
 
     nesterov: bool = option(True, FLAG, "Orthogonalize θM + (1−θ)G in place of M.")
-    iterations: int | None = option(
-        5, COUNT | NONE, "The number of quintic steps, or None for the exact polar factor."
+    iterations: int | Literal["exact"] = option(
+        5, COUNT | one_of("exact"), "The number of quintic steps towards the polar factor."
     )
     scale: Literal["rows", "columns", "adamw"] | None = option(
         "rows",
@@ -37,8 +44,6 @@ class Muon(MixedMethod):
     )
 
     def init(self, step: Step) -> Entries:
-        if self.diagonal:
-            return self.adamw.init(step)
         return {"momentum": step.zeros(*step.shape)}
 
     def statistics(self, step: Step, state: Entries) -> Entries:
@@ -52,7 +57,9 @@ class Muon(MixedMethod):
         rows, columns = _as_matrix(step.shape)
         unit = _unit_norm(step, state["signal"])
         x = step.xp.reshape(unit, (step.blocks, rows, columns))
-        polar = _polar(step, x) if self.iterations is None else _quintic(step, x, self.iterations)
+        polar = (
+            _polar(step, x) if self.iterations == "exact" else _quintic(step, x, self.iterations)
+        )
         return {"direction": step.xp.reshape(polar, step.grad.shape)}
 
     def scaling(self, step: Step, state: Entries) -> Entries:

@@ -3,14 +3,22 @@
 import dataclasses
 from typing import ClassVar
 
-from shampoo_ref.aliases import Array, Entries, Shape
-from shampoo_ref.config import DEFAULT_MAX_DIM
-from shampoo_ref.factors import accumulate_gram, mode_product
-from shampoo_ref.mixed import MixedMethod
-from shampoo_ref.options import COUNT, DECAY, NONE, option
 from shampoo_ref.relatives.bases import eigenbasis, improve_basis, permute
 from shampoo_ref.relatives.floor import noise_floor
-from shampoo_ref.stages import Step
+from shampoo_ref.variants import (
+    COUNT,
+    DECAY,
+    DEFAULT_MAX_DIM,
+    NONE,
+    Array,
+    Entries,
+    MixedMethod,
+    Shape,
+    Step,
+    accumulate_gram,
+    mode_product,
+    option,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,8 +51,6 @@ class SOAP(MixedMethod):
         return (k - 1) % self.refresh_every == 0
 
     def init(self, step: Step) -> Entries:
-        if self.diagonal:
-            return self.adamw.init(step)
         state = {"momentum": step.zeros(*step.shape), "squares": step.zeros(*step.shape)}
         for axis in self.rotated_axes(step.shape):
             state[f"factor{axis}"] = step.zeros(step.shape[axis], step.shape[axis])
