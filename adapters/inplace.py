@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, ParamSpec, cast
 from shampoo_ref import engine, guards
 from shampoo_ref.aliases import Tree
 from shampoo_ref.backend import Backend
+from shampoo_ref.blocks import assemble
 from shampoo_ref.checkpoint import Checkpoint, capture, restore
 from shampoo_ref.optimizer import start
 from shampoo_ref.options import specialize
@@ -54,12 +55,13 @@ class InPlaceOptimizer(Generic[P]):
         gradients = guards.in_order(self.state.slots, named_leaves(grads), "gradients")
         self._check_writable()
         self.state = engine.prepare(self.backend, [self.method], self.state, params, gradients)
-        updates, self.state = engine.step(
+        regions, self.state = engine.step(
             self.backend, [self.method], self.state, params, gradients
         )
-        for member, update in updates.items():
+        for member, rows in regions.items():
             with self.backend.scope(), self.backend.on_device(self.backend.device(params[member])):
-                params[member] += update  # Added in the wider dtype, and rounded once.
+                # Added in the wider dtype, and rounded once.
+                params[member] += assemble(self.backend.xp, self.state.slots[member].tiling, rows)
 
     def summary(self) -> Summary:
         """Each parameter's blocks, factor sizes and state memory."""

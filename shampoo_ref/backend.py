@@ -103,6 +103,13 @@ class Backend:
                     return values, xp.flip(vectors, axis=1) if reverse else vectors
         return matrices[:, 0, :] * math.nan, matrices * math.nan
 
+    def solve(self, matrices: Array, right: Array) -> Array:
+        """The solution of each system in a stack; NaN if the solver fails."""
+        try:
+            return self.xp.linalg.solve(matrices, right)
+        except self.solver_errors:
+            return right * math.nan
+
     # Arrays and devices
 
     def device(self, array: Array) -> Any:

@@ -9,17 +9,29 @@ from typing import Any
 
 from shampoo_ref.aliases import Array
 from shampoo_ref.backend import Backend
-from shampoo_ref.layout import Layout, Piece, Region, Stack, Tiling
+from shampoo_ref.layout import Layout, Piece, Region, Share, Stack, Tiling, boxes
 
 
 def gather(
     backend: Backend, layout: Layout, stack: Stack, arrays: Sequence[Array], dtype: Any
 ) -> Array:
-    """The stack's blocks of `arrays`, widened to `dtype`."""
+    """The stack's blocks of `arrays`, widened to `dtype`. Each is whole, or from `cut_share`."""
     xp = backend.xp
     parts = [_rows(xp, arrays[p.member], layout.tilings[p.member], p) for p in stack.pieces]
     rows = xp.astype(concat(xp, parts), dtype, copy=False)
     return backend.contiguous(xp.reshape(rows, (stack.blocks, *stack.block)))
+
+
+def cut_share(backend: Backend, tiling: Tiling, share: Share, array: Array) -> list[Array]:
+    """A copy of this process's blocks of `array`: rows for each region, or None."""
+    xp = backend.xp
+    merged = xp.reshape(array, tiling.merged)
+    return [
+        xp.concat([_box_rows(xp, merged[box.slices], box) for box in boxes(region, held)])
+        if held
+        else None
+        for region, held in zip(tiling.regions, share, strict=True)
+    ]
 
 
 def by_region(backend: Backend, layout: Layout, stacks: Sequence[Array]) -> list[list[Array]]:
@@ -36,11 +48,11 @@ def by_region(backend: Backend, layout: Layout, stacks: Sequence[Array]) -> list
 
 def assemble(xp: Any, tiling: Tiling, regions: Sequence[Array]) -> Array:
     """A whole parameter, from its regions as rows."""
-    boxes = [_box(xp, rows, region) for rows, region in zip(regions, tiling.regions, strict=True)]
+    parts = [_box(xp, rows, region) for rows, region in zip(regions, tiling.regions, strict=True)]
     for axis in reversed(range(len(tiling.merged))):
         if tiling.runs_per_axis[axis] == 2:
-            boxes = [xp.concat(boxes[at : at + 2], axis=axis) for at in range(0, len(boxes), 2)]
-    return boxes[0] if tiling.merged == tiling.shape else xp.reshape(boxes[0], tiling.shape)
+            parts = [xp.concat(parts[at : at + 2], axis=axis) for at in range(0, len(parts), 2)]
+    return parts[0] if tiling.merged == tiling.shape else xp.reshape(parts[0], tiling.shape)
 
 
 def concat(xp: Any, parts: Sequence[Array]) -> Array:
@@ -48,12 +60,17 @@ def concat(xp: Any, parts: Sequence[Array]) -> Array:
 
 
 def _rows(xp: Any, array: Array, tiling: Tiling, piece: Piece) -> Array:
+    if isinstance(array, list):
+        height = piece.box.block[0]
+        return array[piece.region][piece.offset * height : (piece.offset + piece.blocks) * height]
     if tiling.merged != tiling.shape:
         array = xp.reshape(array, tiling.merged)
-    if piece.slices is not None:
-        array = array[piece.slices]
-    _, grid, block = piece.box
-    if piece.blocks == grid[0]:
+    return _box_rows(xp, array if piece.slices is None else array[piece.slices], piece.box)
+
+
+def _box_rows(xp: Any, array: Array, box: Region) -> Array:
+    _, grid, block = box
+    if box.blocks == grid[0]:
         return array
     interleaved = xp.reshape(array, sum(zip(grid, block, strict=True), ()))
     axes = range(2 * len(block))

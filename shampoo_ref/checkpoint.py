@@ -122,13 +122,9 @@ def restore(
         check_options(method, saved.algorithm, saved.options, f"parameter {slot.name!r}")
         check_shape(slot, saved.shape)
         if saved.regions or saved.steps:
-            check_entries(method, slot, ParameterState(saved.steps, saved.regions))
-            regions = tuple(
-                {name: backend.move(array, devices[member]) for name, array in region.items()}
-                for region in saved.regions
-            )
-            check_finite(backend, slot, regions)
-            loose[member] = ParameterState(saved.steps, regions)
+            whole = ParameterState(saved.steps, saved.regions)
+            check_entries(method, slot.whole(), whole)
+            loose[member] = take_share(backend, slot, whole, devices[member])
     return State(tuple(slots), (), loose, checkpoint.skipped_steps)
 
 
@@ -193,10 +189,17 @@ def check_entries(method: Method, slot: Slot, saved: ParameterState) -> None:
             )
 
 
-def check_finite(backend: Backend, slot: Slot, regions: Sequence[Entries]) -> None:
-    for name, array in (item for region in regions for item in region.items()):
-        if not guards.is_finite(backend, array):
-            raise CheckpointError(f"the saved {name} of parameter {slot.name!r} has NaN or inf")
+def take_share(backend: Backend, slot: Slot, whole: ParameterState, device: Any) -> ParameterState:
+    """A copy, on `device`, of the saved blocks that this process holds. All must be finite."""
+    regions: tuple[Entries, ...] = tuple({} for _ in slot.share)
+    for held, entries, taken in zip(slot.share, whole.regions, regions, strict=True):
+        for name, saved in entries.items():
+            array = backend.move(saved, device)
+            if not guards.is_finite(backend, array):
+                raise CheckpointError(f"the saved {name} of parameter {slot.name!r} has NaN or inf")
+            is_all = len(held) == array.shape[0]
+            taken[name] = array if is_all else backend.move(array[held.start : held.stop], device)
+    return ParameterState(whole.steps, regions)
 
 
 def _read_parameter(file: Any, index: int, described: Mapping[str, Any]) -> SavedParameter:

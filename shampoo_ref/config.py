@@ -25,6 +25,18 @@ _CONJUGATE_INDEX = number("a number in [1, inf]", lambda value: value >= 1)
 _CONJUGACY_TOLERANCE = 1e-12
 
 
+def check_normal(method: Method, *names: str) -> None:
+    """A ridge that the state's dtype rounds to zero, or flushes, would be no ridge."""
+    limits = np.finfo(method.state_dtype)
+    low, high = float(limits.smallest_normal), float(limits.max)
+    for name in names:
+        if not low <= getattr(method, name) <= high:
+            raise ValueError(
+                f"{name} must be in [{low:.3g}, {high:.3g}] with {method.state_dtype} state; "
+                f"got {getattr(method, name)!r}"
+            )
+
+
 @dataclasses.dataclass(frozen=True)
 class KroneckerOptions(Method):
     """The options of every method that keeps one factor per axis."""
@@ -84,14 +96,7 @@ class KroneckerOptions(Method):
         super().__post_init__()
         if self.start_step is not None and self.graft is None:
             raise ValueError("start_step needs graft, whose direction the earlier steps follow")
-        limits = np.finfo(self.state_dtype)
-        low, high = float(limits.smallest_normal), float(limits.max)
-        for name in ("eps", "graft_eps"):
-            if not low <= getattr(self, name) <= high:
-                raise ValueError(
-                    f"{name} must be in [{low:.3g}, {high:.3g}] with {self.state_dtype} state; "
-                    f"got {getattr(self, name)!r}"
-                )
+        check_normal(self, "eps", "graft_eps")
 
     @property
     def keeps_roots(self) -> bool:

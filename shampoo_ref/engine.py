@@ -8,19 +8,27 @@ from typing import NamedTuple
 from shampoo_ref import guards
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.backend import Backend
-from shampoo_ref.blocks import assemble, by_region
-from shampoo_ref.layout import Layout, Stack, flops
+from shampoo_ref.blocks import by_region
+from shampoo_ref.cost import flops
+from shampoo_ref.layout import Layout, Stack
 from shampoo_ref.pipeline import advance_stack
 from shampoo_ref.stages import Method
 from shampoo_ref.state import Cohort, State, regroup
 
 
+class Fault(NamedTuple):
+    """A parameter, and its first entry that is not finite."""
+
+    member: int
+    entry: str
+
+
 class Staged(NamedTuple):
-    """A step that is computed but not yet taken. If `error` is set, it must not be."""
+    """A step that is computed but not yet taken. If it has a fault, it must not be."""
 
     state: State
     regions: dict[int, list[Array]]  # Each moving parameter's update, as `by_region` gives it.
-    error: guards.NonFiniteError | None
+    fault: Fault | None
 
 
 class _Task(NamedTuple):
@@ -63,16 +71,16 @@ def step(
     state: State,
     params: Sequence[Array],
     grads: Sequence[Array | None],
-) -> tuple[dict[int, Array], State]:
-    """From a prepared state: what to add to each parameter that moves, and the next state."""
+) -> tuple[dict[int, list[Array]], State]:
+    """From a prepared state: each moving parameter's update, to `assemble`, and the next state."""
     staged = stage(backend, methods, state, params, grads)
-    if staged.error:
-        return {}, refuse(methods, state, staged.error)
-    updates = {}
-    for member, rows in staged.regions.items():
-        with backend.on_device(backend.device(params[member])):
-            updates[member] = assemble(backend.xp, state.slots[member].tiling, rows)
-    return updates, staged.state
+    if staged.fault is None:
+        return staged.regions, staged.state
+    member, entry = staged.fault
+    slot, arrays = state.slots[member], (params[member], grads[member])
+    with backend.on_device(backend.device(params[member])):
+        error = guards.nonfinite_error(backend, methods[slot.group], slot.name, *arrays, entry)
+    return {}, refuse(methods, state, error)
 
 
 def refuse(methods: Sequence[Method], state: State, error: Exception) -> State:
@@ -101,12 +109,8 @@ def stage(
             total = sum(result.checksum for of_cohort in results for result in of_cohort)
             suspect = not math.isfinite(backend.read(total))
             for cohort, of_cohort in zip(cohorts, results, strict=True):
-                if suspect and (found := _find_nonfinite(backend, cohort, of_cohort)):
-                    member, entry = found
-                    slot, arrays = state.slots[member], (params[member], grads[member])
-                    method = methods[slot.group]
-                    error = guards.nonfinite_error(backend, method, slot.name, *arrays, entry)
-                    return Staged(state, {}, error)
+                if suspect and (fault := _find_fault(backend, cohort, of_cohort)):
+                    return Staged(state, {}, fault)
                 updates = by_region(backend, cohort.layout, [result.update for result in of_cohort])
                 regions.update(
                     pair for pair in zip(cohort.members, updates, strict=True) if pair[1]
@@ -143,19 +147,17 @@ def _run_all(backend: Backend, tasks: list[list[_Task]], device: object) -> list
         return _Result(update, entries, backend.checksum([update, *changed]))
 
     flat = [task for of_cohort in tasks for task in of_cohort]
-    costs = [t.stack.blocks * flops(t.stack.block, t.method.refreshes(t.k)) for t in flat]
+    costs = [t.stack.blocks * flops(t.method, t.stack.block, t.method.refreshes(t.k)) for t in flat]
     results = iter(backend.map(run, flat, costs, device))
     return [[next(results) for _ in of_cohort] for of_cohort in tasks]
 
 
-def _find_nonfinite(
-    backend: Backend, cohort: Cohort, results: Sequence[_Result]
-) -> tuple[int, str] | None:
-    """A parameter and its first entry that is not finite. None if only a sum overflowed."""
+def _find_fault(backend: Backend, cohort: Cohort, results: Sequence[_Result]) -> Fault | None:
+    """None if only a checksum overflowed."""
     for stack, result in zip(cohort.layout.stacks, results, strict=True):
         for name, array in (result.entries | {"update": result.update}).items():
             parts = backend.split(array, [piece.blocks for piece in stack.pieces])
             for piece, part in zip(stack.pieces, parts, strict=True):
                 if not guards.is_finite(backend, part):
-                    return cohort.members[piece.member], name
+                    return Fault(cohort.members[piece.member], name)
     return None

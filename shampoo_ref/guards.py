@@ -10,6 +10,8 @@ from shampoo_ref.stages import Method
 from shampoo_ref.state import Slot
 from shampoo_ref.summary import format_bytes, summarize
 
+_UNCHANGED = 'Nothing has changed; on_nonfinite="skip" skips such steps'
+
 
 class NonFiniteError(ValueError):
     """A step met a NaN or an overflow. No parameter and no state has changed."""
@@ -95,17 +97,22 @@ def nonfinite_error(
 ) -> NonFiniteError:
     """Say why the step made `entry` non-finite for this parameter."""
     if not is_finite(backend, grad):
-        cause = f"the gradient of parameter {name!r} contains NaN or inf"
-    elif param is not None and not is_finite(backend, param):
-        cause = f"parameter {name!r} contains NaN or inf"
-    else:
-        cause = (
-            f"the {entry} of parameter {name!r} is not finite: it overflowed or underflowed "
-            f"{method.state_dtype}, or a solver failed to converge"
-        )
-        if method.state_dtype == "float32":
-            cause += '. state_dtype="float64" has a wider range'
-    return NonFiniteError(f'{cause}. Nothing has changed; on_nonfinite="skip" skips such steps')
+        return nonfinite_gradient(name)
+    if param is not None and method.needs_params and not is_finite(backend, param):
+        return NonFiniteError(f"parameter {name!r} contains NaN or inf. {_UNCHANGED}")
+    return nonfinite_result(method, name, entry)
+
+
+def nonfinite_gradient(name: str) -> NonFiniteError:
+    return NonFiniteError(f"the gradient of parameter {name!r} contains NaN or inf. {_UNCHANGED}")
+
+
+def nonfinite_result(method: Method, name: str, entry: str) -> NonFiniteError:
+    hint = ' state_dtype="float64" has a wider range.' * (method.state_dtype == "float32")
+    return NonFiniteError(
+        f"the {entry} of parameter {name!r} is not finite: it overflowed or underflowed "
+        f"{method.state_dtype}, or a solver failed to converge.{hint} {_UNCHANGED}"
+    )
 
 
 @functools.cache

@@ -24,6 +24,10 @@ class Region(NamedTuple):
     def extent(self) -> Shape:
         return tuple(count * size for count, size in zip(self.grid, self.block, strict=True))
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.start, self.extent, strict=True))
+
 
 class Tiling(NamedTuple):
     """A parameter's blocks. Each axis has a run of full blocks, a remainder, or both."""
@@ -39,6 +43,7 @@ class Piece(NamedTuple):
 
     member: int
     region: int
+    offset: int  # Of its first block, among those of the region that this process holds.
     blocks: int
     box: Region
     slices: tuple[slice, ...] | None  # None if the box is the whole parameter.
@@ -95,17 +100,18 @@ def plan(tilings: Sequence[Tiling], shares: Sequence[Share], stack_entries: floa
     stacks = []
     for block, holdings in by_block.items():
         total = sum(len(held) for _, _, held in holdings)
-        entries = total * (math.prod(block) + sum(size * size for size in block))
+        entries = total * math.prod(block) * (1 + len(block))
         per_stack = math.ceil(total / max(1, math.ceil(entries / stack_entries)))
         for pieces in _fill_stacks(tilings, holdings, per_stack):
             stacks.append(Stack(block, sum(piece.blocks for piece in pieces), tuple(pieces)))
     return Layout(tuple(tilings), tuple(stacks))
 
 
-def flops(block: Shape, refresh: bool) -> float:
-    """A block's rough cost in a step: two products per axis, and an eigendecomposition if due."""
-    products = 4 * math.prod(block) * sum(block)
-    return products + refresh * sum(10 * size**3 + 2000 * size**2 for size in block)
+def boxes(region: Region, taken: range) -> Iterator[Region]:
+    """Cover a run of a region's blocks with boxes, in order."""
+    for corner, grid in _boxes(region.grid, taken.start, taken.stop):
+        offsets = zip(region.start, corner, region.block, strict=True)
+        yield Region(tuple(at + count * size for at, count, size in offsets), grid, region.block)
 
 
 def _runs(size: int, block_size: int) -> list[tuple[int, int, int]]:
@@ -121,23 +127,18 @@ def _fill_stacks(
     stacks: list[list[Piece]] = []
     room = 0
     for member, number, held in holdings:
-        while held:
+        offset = 0
+        while offset < len(held):
             if room == 0:
                 stacks.append([])
                 room = per_stack
-            taken, held = held[:room], held[room:]
-            stacks[-1].extend(_pieces(member, tilings[member], number, taken))
+            taken = held[offset : offset + room]
+            for box in boxes(tilings[member].regions[number], taken):
+                slices = None if box.extent == tilings[member].merged else box.slices
+                stacks[-1].append(Piece(member, number, offset, box.blocks, box, slices))
+                offset += box.blocks
             room -= len(taken)
     return stacks
-
-
-def _pieces(member: int, tiling: Tiling, number: int, taken: range) -> Iterator[Piece]:
-    region = tiling.regions[number]
-    for corner, grid in _boxes(region.grid, taken.start, taken.stop):
-        offsets = zip(region.start, corner, region.block, strict=True)
-        box = Region(tuple(at + count * size for at, count, size in offsets), grid, region.block)
-        index = tuple(slice(at, at + size) for at, size in zip(box.start, box.extent, strict=True))
-        yield Piece(member, number, box.blocks, box, None if box.extent == tiling.merged else index)
 
 
 def _boxes(grid: Shape, first: int, stop: int) -> Iterator[tuple[Shape, Shape]]:

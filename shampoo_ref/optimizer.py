@@ -9,6 +9,7 @@ import array_api_compat
 from shampoo_ref import engine, guards
 from shampoo_ref.aliases import Array, Tree
 from shampoo_ref.backend import Backend
+from shampoo_ref.blocks import assemble
 from shampoo_ref.checkpoint import Checkpoint, capture, restore
 from shampoo_ref.options import publish
 from shampoo_ref.stages import Method
@@ -44,9 +45,10 @@ class Optimizer:
         old = guards.in_order(state.slots, arrays, "arrays")
         gradients = guards.in_order(state.slots, named_leaves(grads), "gradients")
         state = engine.prepare(backend, [self.method], state, old, gradients)
-        updates, state = engine.step(backend, [self.method], state, old, gradients)
+        regions, state = engine.step(backend, [self.method], state, old, gradients)
         xp = backend.xp
-        for member, update in updates.items():
+        for member, rows in regions.items():
+            update = assemble(xp, state.slots[member].tiling, rows)
             total = xp.astype(old[member] + update, old[member].dtype, copy=False)
             # NumPy's sum of two 0-d arrays is a scalar.
             arrays[state.slots[member].name] = total if total.ndim else total[...]

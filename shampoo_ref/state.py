@@ -11,7 +11,7 @@ from shampoo_ref.aliases import Array, Entries, Shape
 from shampoo_ref.backend import Backend
 from shampoo_ref.blocks import concat
 from shampoo_ref.layout import Layout, Share, Tiling, plan, tile, whole_share
-from shampoo_ref.pipeline import StageError
+from shampoo_ref.pipeline import initialize
 from shampoo_ref.stages import Method, Step
 
 
@@ -27,6 +27,10 @@ class Slot(NamedTuple):
     def create(cls, name: str, shape: Shape, method: Method, group: int = 0) -> "Slot":
         tiling = tile(tuple(shape), method.merge, method.block_size)
         return cls(name, group, tiling, whole_share(tiling))
+
+    def whole(self) -> "Slot":
+        """The slot of a process that holds every block."""
+        return self._replace(share=whole_share(self.tiling))
 
 
 class ParameterState(NamedTuple):
@@ -60,23 +64,16 @@ def initial_entries(
     backend: Backend, method: Method, blocks: int, shape: Shape, device: Any
 ) -> Entries:
     dtype = getattr(backend.xp, method.state_dtype)
-    return method.init(Step(backend, blocks, shape, dtype, device))
+    return initialize(method, Step(backend, blocks, shape, dtype, device))
 
 
 def templates(method: Method, slot: Slot) -> list[Entries]:
     """Each region's state for no blocks: NumPy arrays that have its shapes but take no memory."""
     backend = Backend(array_api_compat.numpy)
     try:
-        found = [initial_entries(backend, method, 0, r.block, "cpu") for r in slot.tiling.regions]
+        return [initial_entries(backend, method, 0, r.block, "cpu") for r in slot.tiling.regions]
     except ValueError as error:
         raise ValueError(f"parameter {slot.name!r}: {error}") from None
-    for name, array in (item for entries in found for item in entries.items()):
-        if getattr(array, "shape", ())[:1] != (0,) or array.dtype != method.state_dtype:
-            raise StageError(
-                f"the 'init' stage of {type(method).__name__} must make {name!r} a stack with the "
-                "block axis first, in the state's dtype, as step.zeros does"
-            )
-    return found
 
 
 def initial_state(backend: Backend, method: Method, slot: Slot, device: Any) -> ParameterState:
@@ -119,15 +116,13 @@ def stack_states(
     backend: Backend, layout: Layout, states: Sequence[ParameterState], device: Any
 ) -> tuple[Entries, ...]:
     """The entries of the layout's stacks: fresh copies, on `device`."""
-    used: dict[tuple[int, int], int] = defaultdict(int)
     stacks = []
     for stack in layout.stacks:
         parts: dict[str, list[Array]] = defaultdict(list)
         for piece in stack.pieces:
-            first = used[piece.member, piece.region]
-            used[piece.member, piece.region] += piece.blocks
+            held = slice(piece.offset, piece.offset + piece.blocks)
             for name, array in states[piece.member].regions[piece.region].items():
-                parts[name].append(backend.move(array[first : first + piece.blocks, ...], device))
+                parts[name].append(backend.move(array[held, ...], device))
         stacks.append({n: backend.contiguous(concat(backend.xp, p)) for n, p in parts.items()})
     return tuple(stacks)
 

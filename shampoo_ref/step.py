@@ -76,12 +76,8 @@ class Shampoo(KroneckerOptions):
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamWShampoo(Shampoo, ConjugateOptions, MomentumOptions):
-    """AdamW-style Shampoo (Li, Dong and Lin, arXiv 2601.07326), one- or two-sided. For a matrix:
-
-    M ← θM + (1−θ)G        L ← βL + (1−β)GGᵀ        R ← βR + (1−β)GᵀG
-    U = (L+εI)^(−1/2p) · M · (R+εI)^(−1/2q)         X ← (1−λη)X − ηU
-    """
+class AveragedShampoo(Shampoo, MomentumOptions):
+    """Shampoo with momentum, and with averages for its factors in place of sums."""
 
     def init(self, step: Step) -> Entries:
         return {"momentum": step.zeros(*step.shape)} | super().init(step)
@@ -102,3 +98,12 @@ class AdamWShampoo(Shampoo, ConjugateOptions, MomentumOptions):
 
     def estimate(self, step: Step, factor: Array) -> Array:
         return step.debias(factor, self.betas[1]) if self.bias_correction else factor
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamWShampoo(ConjugateOptions, AveragedShampoo):
+    """AdamW-style Shampoo (Li, Dong and Lin, arXiv 2601.07326), one- or two-sided. For a matrix:
+
+    M ← θM + (1−θ)G        L ← βL + (1−β)GGᵀ        R ← βR + (1−β)GᵀG
+    U = (L+εI)^(−1/2p) · M · (R+εI)^(−1/2q)         X ← (1−λη)X − ηU
+    """

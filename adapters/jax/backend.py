@@ -49,6 +49,9 @@ class JaxBackend(Backend):
         values, vectors = self.batched(solve, matrices)
         return values, vectors
 
+    def solve(self, matrices: Array, right: Array) -> Array:
+        return self.batched(lambda system: jnp.linalg.solve(*system), (matrices, right))
+
     def prefers_products(self, matrices: Array) -> bool:
         capability = getattr(jax.local_devices()[0], "compute_capability", None)
         return capability is not None and gpu.prefers_products(

@@ -28,11 +28,19 @@ class ShampooState(NamedTuple):
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    named = {jax.tree_util.keystr(path, simple=True, separator=".") or "0": x for path, x in leaves}
-    if len(named) < len(leaves):
-        raise ValueError("two parameters have the same dotted path")
+    """The leaves by their dotted paths. Flax boxes them in some calls only, so a box adds no name."""
+    named = {}
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box):
+        for leaf in jax.tree.leaves(node):
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or "0"
+            if name in named:
+                raise ValueError(f"two parameters are both named {name!r}")
+            named[name] = leaf
     return named
+
+
+def _is_flax_box(node: Any) -> bool:
+    return hasattr(type(node), "get_value") or hasattr(type(node), "unbox")
 
 
 @functools.lru_cache(maxsize=64)

@@ -66,6 +66,12 @@ class TorchBackend(Backend):
             return kernels.gram(rows).mul_(weight).add_(old, alpha=keep)
         return torch.baddbmm(old, rows, rows.mT, beta=keep, alpha=weight)
 
+    def solve(self, matrices: Array, right: Array) -> Array:
+        if not matrices.is_cpu:
+            return super().solve(matrices, right)
+        # After `torch.set_num_threads`, MKL's batched LU returns bad pivots for large matrices.
+        return torch.cat(list(map(super().solve, matrices.split(1), right.split(1))))
+
     def device(self, array: Array) -> Any:
         return array.device
 
@@ -103,6 +109,9 @@ class TorchBackend(Backend):
         if device.type == "cuda":
             return float(torch.cuda.get_device_properties(device).total_memory)
         return super().memory(device) if device.type == "cpu" else math.inf
+
+
+BACKEND = TorchBackend()
 
 
 @contextlib.contextmanager

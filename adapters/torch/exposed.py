@@ -41,8 +41,8 @@ class StateView(MutableMapping[Any, Any]):
         return self._expose().get(param, default)
 
 
-def flatten(slot: Slot, state: ParameterState) -> dict[str, Any]:
-    shape = torch.tensor(slot.tiling.shape, dtype=torch.int64)
+def flatten(slot: Slot, state: ParameterState, device: Any) -> dict[str, Any]:
+    shape = torch.tensor(slot.tiling.shape, dtype=torch.int64, device=device)
     return {"step": torch.tensor(state.steps), "shape": shape} | {
         _key(name, number): array
         for number, region in enumerate(state.regions)
@@ -56,7 +56,8 @@ def unflatten(
     """The checked state in `flat`, and whatever else a wrapping optimizer has put there."""
     rest = dict(flat)
     try:
-        check_shape(slot, rest.pop("shape").tolist())
+        shape = rest.pop("shape")
+        check_shape(slot, slot.tiling.shape if shape.is_meta else shape.tolist())
         regions = tuple(
             {name: rest.pop(_key(name, number)) for name in entries}
             for number, entries in enumerate(templates(method, slot))

@@ -68,16 +68,24 @@ def place(
     return slots
 
 
-def match_saved(
+def by_key(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[Any, torch.Tensor]:
+    """Our parameters, by their keys in a state dict."""
+    return {
+        key: param
+        for group, saved in zip(groups, saved_groups, strict=True)
+        for key, param in zip(saved["params"], group["params"], strict=True)
+    }
+
+
+def check_saved(
     groups: Sequence[Group], methods: Sequence[Method], saved_groups: Sequence[Group]
-) -> dict[Any, torch.Tensor]:
-    """Check a state dict's groups against ours, and map its keys to our parameters."""
+) -> None:
+    """Check a state dict's groups against ours."""
     sizes, saved_sizes = ([len(group["params"]) for group in of] for of in (groups, saved_groups))
     if sizes != saved_sizes:
         raise CheckpointError(
             f"the checkpoint's groups have {saved_sizes} parameters, but ours have {sizes}"
         )
-    params: dict[Any, torch.Tensor] = {}
     for number, (group, method, saved) in enumerate(
         zip(groups, methods, saved_groups, strict=True)
     ):
@@ -89,5 +97,3 @@ def match_saved(
         names, saved_names = group.get("param_names", []), saved.get("param_names", [])
         if names != saved_names and sorted(names) == sorted(saved_names):
             raise CheckpointError(f"{where} lists its parameters in another order than was saved")
-        params.update(zip(saved["params"], group["params"], strict=True))
-    return params

@@ -7,10 +7,8 @@ from torch import Tensor
 
 from shampoo_ref.backend import Backend
 from shampoo_ref.blocks import assemble
+from shampoo_ref.cost import FLOPS_PER_PASS
 from shampoo_ref.state import Slot
-
-# A pass through memory, in the flops of a product that takes as long.
-_FLOPS_PER_ENTRY = 50
 
 
 def add_updates(
@@ -34,5 +32,5 @@ def add_updates(
         by_storage[params[member].untyped_storage().data_ptr()].append(member)
     batches = list(by_storage.values())
     if batches:
-        costs = [_FLOPS_PER_ENTRY * len(batch) * params[batch[0]].numel() for batch in batches]
+        costs = [FLOPS_PER_PASS * len(batch) * params[batch[0]].numel() for batch in batches]
         backend.map(add, batches, costs, params[batches[0][0]].device)

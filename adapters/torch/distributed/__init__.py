@@ -1,0 +1,1 @@
+"""Many processes, with the single-process answer. Blocks are always cut from whole tensors."""

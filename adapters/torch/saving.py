@@ -1,0 +1,63 @@
+"""State dicts and portable checkpoints. Both cover every block, whichever process holds it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shampoo_ref.adapters.torch import groups
+from shampoo_ref.adapters.torch.backend import BACKEND
+from shampoo_ref.adapters.torch.distributed import tensors
+from shampoo_ref.adapters.torch.exposed import flatten, unflatten
+from shampoo_ref.adapters.torch.store import Store
+from shampoo_ref.checkpoint import Checkpoint, CheckpointError, capture, take_share
+from shampoo_ref.state import State
+
+
+def gather_state_dict(
+    store: Store, param_groups: Sequence[groups.Group], state_dict: dict[str, Any]
+) -> None:
+    """Put every block's state in place of this process's, sharded only if the parameter is."""
+    state = state_dict["state"]
+    for key, param in groups.by_key(param_groups, state_dict["param_groups"]).items():
+        if param in store.divisions.by_param and "step" in state.get(key, {}):
+            slot = store.slots[param]
+            method = store.methods[slot.group]
+            held, others = unflatten(method, slot, state[key])
+            gathered = store.divisions.gather_state(param, method, slot, held, cut=True)
+            state[key] = others | flatten(slot, gathered, _first_device(gathered.regions))
+
+
+def read_state_dict(
+    store: Store, param_groups: Sequence[groups.Group], state_dict: Mapping[str, Any]
+) -> dict[Any, Any]:
+    """A checked copy of this process's part of the saved state, on each parameter's device."""
+    if missing := {"param_groups", "state"} - state_dict.keys():
+        raise CheckpointError(f"this is not an optimizer's state dict: it lacks {min(missing)!r}")
+    groups.check_saved(param_groups, store.methods, state_dict["param_groups"])
+    loaded = dict(state_dict["state"])
+    for key, param in groups.by_key(param_groups, state_dict["param_groups"]).items():
+        if flat := loaded.pop(key, None):
+            slot = store.slots[param]
+            flat = {name: tensors.whole(value) for name, value in flat.items()}
+            saved, others = unflatten(store.methods[slot.group], slot.whole(), flat)
+            held = take_share(BACKEND, slot, saved, param.device)
+            loaded[param] = others | flatten(slot, held, param.device)
+    return loaded
+
+
+def checkpoint(store: Store, skipped_steps: int) -> Checkpoint:
+    store.expose()
+    state, params = store.stack(), list(store.slots)
+    loose = {}
+    for member, held in state.loose.items():
+        slot = state.slots[member]
+        method = store.methods[slot.group]
+        loose[member] = store.divisions.gather_state(params[member], method, slot, held, cut=False)
+    gathered: State = dataclasses.replace(state, loose=loose, skipped_steps=skipped_steps)
+    return capture(BACKEND, store.methods, gathered)
+
+
+def _first_device(regions: Sequence[Mapping[str, Tensor]]) -> Any:
+    return next((array.device for region in regions for array in region.values()), "cpu")

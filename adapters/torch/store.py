@@ -1,0 +1,114 @@
+"""What a Torch optimizer holds: its methods, its parameters' slots, and their state."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shampoo_ref import guards
+from shampoo_ref.adapters.torch import groups
+from shampoo_ref.adapters.torch.backend import BACKEND
+from shampoo_ref.adapters.torch.distributed import tensors
+from shampoo_ref.adapters.torch.distributed.division import Divisions
+from shampoo_ref.adapters.torch.exposed import flatten, unflatten
+from shampoo_ref.stages import Method
+from shampoo_ref.state import Slot, State, initial_state, unstack
+
+
+class Store:
+    """The state is in one of two forms: `stacked` for stepping, or exposed as Torch expects it."""
+
+    def __init__(self, method_class: type[Method], process_group: Any = None) -> None:
+        self.method_class = method_class
+        self.methods: list[Method] = []
+        self.slots: dict[Tensor, Slot] = {}
+        self.divisions = Divisions(process_group)
+        self._listed: list[Tensor] = []
+        self._capacity_checked = False
+        self.replace({})
+
+    def replace(self, exposed: Mapping[Any, Any]) -> None:
+        self.stacked: State | None = None
+        self._exposed: dict[Any, Any] = defaultdict(dict, exposed)
+        self._all_exposed = False
+
+    def follow(self, param_groups: Sequence[groups.Group]) -> None:
+        """Catch up with the groups, which schedulers and wrappers write to directly."""
+        methods = list(map(groups.refresh_method, self.methods, param_groups))
+        added = param_groups[len(methods) :]
+        methods += [groups.read_method(self.method_class, group) for group in added]
+        listed = [param for group in param_groups for param in group["params"]]
+        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
+            self._place(methods, groups.place(param_groups, methods, self.slots))
+            self._listed = listed
+        self.methods = methods
+
+    def stack(self) -> State:
+        """The state in the core's form."""
+        if self.stacked is None:
+            self._check_capacity(self.methods, self.slots)
+            loose, others = {}, {}
+            for member, (param, slot) in enumerate(self.slots.items()):
+                flat = self._exposed.get(param, {})
+                if "step" in flat:
+                    loose[member], others[param] = unflatten(self.methods[slot.group], slot, flat)
+            self._exposed.update(others)
+            self._all_exposed = False
+            self.stacked = State(tuple(self.slots.values()), (), loose)
+        return self.stacked
+
+    def expose(self) -> dict[Any, Any]:
+        """The state in Torch's form, for every trainable parameter.
+
+        Distributed checkpoints load into existing entries, and fake a step if there are none.
+        """
+        if not self._all_exposed:
+            self._check_capacity(self.methods, self.slots)
+            self._unstack()
+            for param, slot in self.slots.items():
+                if param.requires_grad and "step" not in self._exposed[param]:
+                    fresh = initial_state(BACKEND, self.methods[slot.group], slot, param.device)
+                    self._exposed[param].update(flatten(slot, fresh, param.device))
+            self._all_exposed = True
+        return self._exposed
+
+    def has_progress(self) -> bool:
+        self._unstack()
+        return any(flat.get("step", 0) for flat in self._exposed.values())
+
+    def _place(self, methods: Sequence[Method], slots: dict[Tensor, Slot]) -> None:
+        for param, slot in slots.items():
+            tensors.check_layout(param, slot.name)
+            if param.requires_grad:
+                guards.check_array(BACKEND, param, slot.name)
+        slots = self.divisions.assign(methods, slots)
+        self._capacity_checked = False
+        # With many processes, `distribute` may yet make the state fit.
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            self._check_capacity(methods, slots)
+        self._unstack()
+        self.slots, self._all_exposed = slots, False
+
+    def _check_capacity(self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
+        if not self._capacity_checked:
+            trainable = [param for param in slots if param.requires_grad]
+            devices = [param.device for param in trainable]
+            guards.check_capacity(BACKEND, methods, [slots[param] for param in trainable], devices)
+            self._capacity_checked = True
+
+    def _unstack(self) -> None:
+        if self.stacked is not None:
+            params = list(self.slots)
+            for member, held in unstack(BACKEND, self.stacked).items():
+                param, slot = params[member], self.stacked.slots[member]
+                if not all(slot.share):  # The stacks know nothing of a region that is elsewhere.
+                    empty = slot._replace(share=(range(0),) * len(slot.share))
+                    fresh = initial_state(BACKEND, self.methods[slot.group], empty, param.device)
+                    held = held._replace(
+                        regions=tuple(map(operator.or_, fresh.regions, held.regions))
+                    )
+                self._exposed[param].update(flatten(slot, held, param.device))
+            self.stacked = None
