@@ -51,7 +51,7 @@ def _steps(steps: int) -> tuple[Panel, Verdict]:
     for _ in ks[worst:]:
         low_rank = rng.standard_normal((SHAPE[0], 2)) @ rng.standard_normal((2, SHAPE[1]))
         grads.append(low_rank * math.exp(2 * rng.standard_normal()))
-    bound = np.array([step_bound(THETA, BETA, k) for k in ks])
+    bound = np.array([step_bound(THETA, BETA, k) for k in ks.tolist()])
     series, trials = [Series("$c_k$", "bound", ks, bound)], []
     for name, role, options in STEP_RUNS:
         norms = _op_norms(list(directions(grads, SHAPE, betas=(THETA, BETA), **options)))
@@ -71,8 +71,8 @@ def _parameters(steps: int) -> tuple[Panel, Verdict]:
     series, trials = [Series("1", "bound", ks, np.ones(steps))], []
     for name, role, options in DECAY_RUNS:
         x, path = np.zeros(SHAPE), []
-        settings = {"lr": 0.05, "betas": (THETA, THETA), "weight_decay": DECAY} | options
-        optimizer = AdamWShampoo(x, **settings)
+        settings: dict[str, Any] = {"lr": 0.05, "betas": (THETA, THETA), "weight_decay": DECAY}
+        optimizer = AdamWShampoo(x, **settings | options)
         for grad in grads:
             optimizer.step(grad)
             path.append(x.copy())

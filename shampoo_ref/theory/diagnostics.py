@@ -152,16 +152,16 @@ def _of_factors(blocks: Sequence[Block]) -> dict[str, float]:
 
 def _of_directions(blocks: Sequence[Block]) -> dict[str, float]:
     directions = [block.direction for block in blocks if block.direction is not None]
-    if not directions or directions[0].ndim > 2:
+    if not directions:
         return {}
     return {
         "direction_op_norm": max(float(_singular_values(each)[0]) for each in directions),
-        "muon_angle": angle(directions, [block.polar for block in blocks]),
+        "muon_angle": angle(directions, [block.muon for block in blocks]),
     }
 
 
 def _singular_values(array: Array) -> Array:
-    """Of a matrix, or of a vector as one column. A diverged run logs NaN, and does not crash."""
+    """Of the first axis against the rest. A diverged run logs NaN, and does not crash."""
     if not np.isfinite(array).all():
         return np.array([math.nan])
     return np.linalg.svdvals(array.reshape(len(array), -1))

@@ -10,8 +10,10 @@ import numpy as np
 
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.blocks import gather
+from shampoo_ref.config import DEFAULT_MAX_DIM
 from shampoo_ref.factors import block_norms, mode_product
 from shampoo_ref.layout import Region, plan
+from shampoo_ref.relatives.muon import Muon
 from shampoo_ref.roots import ridge
 from shampoo_ref.stages import Step
 from shampoo_ref.state import ParameterState, Slot
@@ -28,7 +30,8 @@ class Block:
         spectra: Each factor's eigenvalues, largest first, after any bias correction.
         ridges: Each factor's ε_A.
         signal: What was preconditioned: M, or G in classic Shampoo. None without a gradient.
-        direction: U, after any graft or cap. None without a gradient.
+        direction: U, after any graft or cap. Likewise.
+        muon: Exact Muon's direction for the same signal, before its scaling. Likewise.
     """
 
     index: tuple[slice, ...]
@@ -36,6 +39,7 @@ class Block:
     ridges: dict[int, float]
     signal: Array | None
     direction: Array | None
+    muon: Array | None
     _roots: dict[int, Array] = dataclasses.field(repr=False)
     _method: Shampoo = dataclasses.field(repr=False)
 
@@ -47,9 +51,9 @@ class Block:
 
     @property
     def polar(self) -> Array:
-        """Muon's direction: PVᵀ for the signal PΣVᵀ. A vector counts as one column."""
+        """PVᵀ for the signal PΣVᵀ: `muon`, with the weak directions that Muon drops as noise."""
         left, _, right = self._decomposition
-        return (left @ right.T).reshape(np.shape(self.signal))
+        return left @ right.T
 
     def row_str(self) -> Array:
         """The row STR matrix (L+εI)^(−1/2p)·(MMᵀ)^(1/2p). It is I if the side has no factor."""
@@ -67,26 +71,26 @@ class Block:
         basis = (left, right)[axis]
         if not self._roots:
             raise ValueError("this step used no roots, so it has no STR matrices")
-        if len(basis) > self._method.max_dim:
+        if len(basis) > (limit := max(self._method.max_dim, DEFAULT_MAX_DIM)):
             raise ValueError(
-                f"this STR matrix would be {len(basis):,}×{len(basis):,}, and max_dim is "
-                f"{self._method.max_dim}. Set block_size"
+                f"this STR matrix would have {len(basis):,} rows, and the limit is {limit:,}. "
+                "Set block_size"
             )
         if axis not in self._roots:
             return np.eye(len(basis))
         # 1/p or 1/q. Free exponents share Σ out in the same proportion, which keeps the identity.
-        exponents = self._method.axis_exponents(np.shape(self.signal))
+        exponents = self._method.axis_exponents(tuple(cut.stop - cut.start for cut in self.index))
         power = (basis * values ** (exponents[axis] / sum(exponents.values()))) @ basis.T
         return mode_product(HOST, power[None], self._roots[axis][None], 0)[0]
 
     @functools.cached_property
     def _decomposition(self) -> tuple[Array, Array, Array]:
-        """P, Σ and V, without the singular values that are rounding noise."""
+        """P, Σ and V, to the signal's numerical rank. A vector counts as one column."""
         if self.signal is None:
             raise ValueError("this needs the step's gradient, and it must be finite")
         if self.signal.ndim > 2:
             raise ValueError(
-                f"Muon and the STR matrices are defined for matrices, but this block is shaped "
+                f"the STR identity is about matrices, but this block is shaped "
                 f'{self.signal.shape}. merge="first" or "last" makes it a matrix'
             )
         matrix = self.signal.reshape(len(self.signal), -1)
@@ -115,6 +119,7 @@ def read_blocks(
                 {axis: float(ridges[axis][at]) for axis in axes},
                 entries["signal"][at] if entries else None,
                 entries["direction"][at] if entries else None,
+                entries["muon"][at] if entries else None,
                 {axis: entries[f"root{axis}"][at] for axis in rooted},
                 method,
             )
@@ -137,7 +142,8 @@ def _repeat_step(method: Shampoo, step: Step, saved: Entries) -> Entries:
     if not method.keeps_roots:
         entries |= method.roots(step, entries)
     entries |= method.direction(step, entries)
-    return entries | method.scaling(step, entries)
+    entries |= method.scaling(step, entries)
+    return entries | {"muon": Muon(iterations="exact").direction(step, entries)["direction"]}
 
 
 def _signal(method: Shampoo, step: Step, saved: Entries) -> Array:

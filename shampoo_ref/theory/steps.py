@@ -19,7 +19,7 @@ def step_bound(theta: float, beta: float, k: float = math.inf) -> float:
     """
     theta, beta = checked("theta", theta, DECAY), checked("beta", beta, DECAY)
     k = checked("k", k, COUNT | one_of(math.inf))
-    return (1 - theta) * math.sqrt(_geometric_sum(theta, beta, k) / (1 - beta))
+    return float((1 - theta) * math.sqrt(_geometric_sum(theta, beta, k) / (1 - beta)))
 
 
 def _geometric_sum(theta: float, beta: float, k: float) -> float:
