@@ -80,6 +80,9 @@ class JaxBackend(Backend):
         return float(limit * jax.device_count())
 
 
+BACKEND = JaxBackend()
+
+
 @contextlib.contextmanager
 def precision(state_dtype: str) -> Iterator[None]:
     """Real float64 if the state needs it, and never TF32. The user's configuration is untouched."""

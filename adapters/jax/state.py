@@ -28,7 +28,7 @@ class ShampooState(NamedTuple):
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
-    """The leaves by their dotted paths. Flax boxes them in some calls only, so a box adds no name."""
+    """The leaves by their dotted paths. A Flax box adds no name, as only some calls have it."""
     named = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box):
         for leaf in jax.tree.leaves(node):
