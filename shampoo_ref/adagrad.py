@@ -3,22 +3,31 @@
 import dataclasses
 import math
 
-from shampoo_ref.aliases import Entries
+from shampoo_ref.aliases import Array, Entries
+from shampoo_ref.composite.options import PENALTIES, CompositeOptions
+from shampoo_ref.composite.problem import Problem
+from shampoo_ref.composite.step import composite_update
 from shampoo_ref.config import DEFAULT_MAX_DIM
 from shampoo_ref.factors import accumulate_gram
 from shampoo_ref.options import COUNT, NON_NEGATIVE, option
 from shampoo_ref.roots import normalize
-from shampoo_ref.stages import Method, Step
+from shampoo_ref.stages import Step
 
 
 @dataclasses.dataclass(frozen=True)
-class FullMatrixAdaGrad(Method):
+class FullMatrixAdaGrad(CompositeOptions):
     """Full-matrix AdaGrad (Duchi, Hazan and Singer, 2011), on each array flattened to a vector:
 
         S ← S + ggᵀ        H = δI + S^(1/2)        x ← x − ηH⁺g
 
     H⁺ follows the rank rule. With float64 state and a small δ, directions a million times weaker
     than the strongest stand still.
+
+    With a penalty φ or a constraint 𝒳, the step is composite mirror descent:
+
+        x ← argmin over y in 𝒳 of  η⟨g, y⟩ + ηφ(y) + ½(y−x)ᵀH(y−x)
+
+    Give a penalty some δ > 0. Otherwise nothing resists it where no gradient has pointed yet.
     """
 
     delta: float = option(0.0, NON_NEGATIVE, "δ, outside the root.", traceable=True)
@@ -33,6 +42,7 @@ class FullMatrixAdaGrad(Method):
                 f"full-matrix AdaGrad on {size:,} entries needs a {gigabytes:,.1f} GB matrix, and "
                 f"max_dim is {self.max_dim}. Set block_size, raise max_dim, or use Shampoo"
             )
+        self.check_bounds_fit(step.shape)
         return {"factor": step.zeros(size, size)}
 
     def statistics(self, step: Step, state: Entries) -> Entries:
@@ -63,3 +73,41 @@ class FullMatrixAdaGrad(Method):
         along_basis = (state["flat_grad"][:, None, :] @ basis)[:, 0, :]
         solved = along_basis / xp.where(spectrum == 0, spectrum + math.inf, spectrum)
         return {"direction": xp.reshape(basis @ solved[:, :, None], step.grad.shape)}
+
+    def update(self, step: Step, state: Entries) -> Entries:
+        """The plain step ends at z. The composite one minimises ½(y−z)ᵀH(y−z) + ηφ(y) over 𝒳."""
+        entries = super().update(step, state)
+        if not self.is_composite:
+            return entries
+        plain = step.xp.reshape(entries["update"], (step.blocks, 1, -1))
+        update = composite_update(self._problem(step, state, plain), plain)
+        return {"update": step.xp.reshape(update, step.grad.shape)}
+
+    def _problem(self, step: Step, state: Entries, plain: Array) -> Problem:
+        self.check_combination()  # Traced options were not there when this was built.
+        self.check_bounds_fit(step.shape)
+        xp, zero = step.xp, step.zeros(1, 1)
+
+        def bound(value: Array, default: float) -> Array:
+            value = default if value is None else value
+            entries = xp.asarray(value, dtype=step.dtype, device=step.device)
+            return xp.reshape(step.zeros(*step.shape) + entries, plain.shape)
+
+        param, spectrum = xp.reshape(step.param, plain.shape), state["spectrum"][:, None, :]
+        # An entry that has had no gradient lies exactly in H's null space, whatever eigh rounds.
+        unseen = xp.linalg.diagonal(state["factor"])[:, :, None] == 0
+        unseen = unseen & xp.any(spectrum == 0, axis=2, keepdims=True) & (spectrum != 0)
+        penalty = next(iter(self.given(*PENALTIES)), None)
+        has_box = self.given("lower", "upper")
+        return Problem(
+            step.backend,
+            basis=xp.where(unseen, zero, state["basis"]),
+            spectrum=spectrum,
+            target=param + plain,
+            start=param,
+            penalty=penalty,
+            weight=zero + self.lr * getattr(self, penalty) if penalty else zero,
+            radius=None if self.radius is None else zero + self.radius,
+            box=(bound(self.lower, -math.inf), bound(self.upper, math.inf)) if has_box else None,
+            max_iterations=self.max_iterations,
+        )

@@ -1,0 +1,1 @@
+"""Full-matrix AdaGrad's penalties and constraints. docs/composite.md specifies them."""
