@@ -1,5 +1,6 @@
 """A child process that answers each line with a line, within limits of time and size."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -12,9 +13,15 @@ REPLY_LIMIT = 16 * 2**20
 _STDERR_KEPT = 1000
 _GRACE_SECONDS = 1.0
 
+_running: set["subprocess.Popen[bytes]"] = set()
+
 
 class ProcessError(Exception):
     """The child gave no usable line. It has been stopped."""
+
+
+class ProcessEnded(ProcessError):
+    """The child left by itself."""
 
 
 class LineProcess:
@@ -25,28 +32,29 @@ class LineProcess:
         self._child = subprocess.Popen(
             command, shell=True, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
+        _running.add(self._child)
+        _swap_handlers(signal.SIG_DFL, _die_together)
         self._stdin, self._stdout, self._stderr = cast(
             tuple[IO[bytes], ...], (self._child.stdin, self._child.stdout, self._child.stderr)
         )
         self._timeout, self._stderr_tail, self._closed = timeout, b"", False
         self._drain = _start(self._keep_stderr_tail)
         self._talk: threading.Thread | None = None
-        self._signals = _exit_on_termination()
 
     def exchange(self, request: bytes) -> bytes:
         # A thread does the blocking, since a child can stall a write as well as a read.
         replies: list[bytes] = []
         self._talk = _start(lambda: replies.append(self._write_and_read(request)))
         self._talk.join(self._timeout)
-        if not replies:
+        if not replies and self._child.poll() is None:
             raise self._failure(
                 f"gave no reply within {self._timeout:g} s. It must end each reply with a newline "
                 "and flush standard output; if it is just slow, raise the time limit"
             )
+        if not any(replies):
+            raise self._failure(f"{self._ending()} without a reply", ProcessEnded)
         if len(replies[0]) > REPLY_LIMIT:
             raise self._failure(f"sent a reply longer than the limit of {REPLY_LIMIT >> 20} MiB")
-        if not replies[0]:
-            raise self._failure(f"{self._ending()} without a reply")
         return replies[0]
 
     def close(self, *, patient: bool = True) -> None:
@@ -61,8 +69,6 @@ class LineProcess:
                     self._child.wait(_GRACE_SECONDS)
         finally:
             self._kill()
-            for number in self._signals:
-                signal.signal(number, signal.SIG_DFL)
         self._release(self._talk, self._stdin, self._stdout)
         self._release(self._drain, self._stderr)
 
@@ -85,18 +91,17 @@ class LineProcess:
             return f"crashed with signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"
 
-    def _failure(self, cause: str) -> ProcessError:
+    def _failure(self, cause: str, kind: type[ProcessError] = ProcessError) -> ProcessError:
         self.close(patient=False)
         tail = self._stderr_tail.decode(errors="replace").strip()
-        return ProcessError(f"the port {cause}" + (f". Its standard error: {tail}" if tail else ""))
+        return kind(f"the port {cause}" + (f". Its standard error: {tail}" if tail else ""))
 
     def _kill(self) -> None:
-        if sys.platform == "win32":
-            subprocess.run(f"taskkill /F /T /PID {self._child.pid}", capture_output=True)
-        else:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._child.pid, signal.SIGKILL)
+        _kill_group(self._child)
+        _running.discard(self._child)
         self._child.wait()
+        if not _running:
+            _swap_handlers(_die_together, signal.SIG_DFL)
 
     @staticmethod
     def _release(user: threading.Thread | None, *pipes: IO[bytes]) -> None:
@@ -114,12 +119,29 @@ def _start(work: Any) -> threading.Thread:
     return thread
 
 
-def _exit_on_termination() -> list[int]:
-    """Make fatal signals unwind the stack: the child's own group does not receive them."""
-    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
-        return []
-    fatal = (signal.SIGTERM, signal.SIGHUP)
-    numbers: list[int] = [n for n in fatal if signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    return numbers
+def _kill_group(child: "subprocess.Popen[bytes]") -> None:
+    if sys.platform == "win32":
+        subprocess.run(f"taskkill /F /T /PID {child.pid}", capture_output=True)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+@atexit.register
+def _kill_running() -> None:
+    for child in list(_running):
+        _kill_group(child)
+
+
+def _die_together(number: int, _: Any) -> None:
+    _kill_running()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _swap_handlers(old: Any, new: Any) -> None:
+    """A child's own group does not get the signals that end this process, so pass them on."""
+    if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == old:
+                signal.signal(number, new)

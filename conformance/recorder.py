@@ -55,7 +55,7 @@ class _Recorder:
         self._skipped = self._count_skipped()
 
     def before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Other optimizers may overwrite the gradient, so it is read now unless a closure is to come.
+        # An optimizer may overwrite the gradient, so read it now, unless a closure is to come.
         has_closure = any(map(callable, (*args, *kwargs.values())))
         self._pending = {
             name: {"params": _copy(param), "grads": None if has_closure else _copy(param.grad)}

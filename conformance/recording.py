@@ -1,12 +1,11 @@
 """Read a recorded run from an .npz file. docs/porting.md describes its keys."""
 
 import dataclasses
-import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from tokenize import TokenError
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -44,11 +43,9 @@ class Track:
 class Recording:
     """The file's parameters, each read when it is reached. `overrides` replace its options."""
 
-    def __init__(self, path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
+    def __init__(self, file: BinaryIO, overrides: Mapping[str, Any]) -> None:
         try:
-            self._file = NpzFile(path, allow_pickle=False)
-        except OSError as error:
-            raise RecordingError(error.strerror or str(error)) from None
+            self._file = NpzFile(file, allow_pickle=False)
         except _DAMAGE:
             raise RecordingError("it is truncated, or was not written by numpy.savez") from None
         self._overrides = dict(overrides)
@@ -88,7 +85,7 @@ class Recording:
             schedules = {
                 key: options.pop(key)
                 for key, axes in SCHEDULED.items()
-                if np.ndim(options.get(key)) > axes
+                if np.ndim(options.get(key, 0)) > axes
             }
             for key, values in schedules.items():
                 if len(values) != steps:

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="the algorithm or an option, in place of the file's: algorithm=shampoo, betas=0.9,0.99",
+        help="replace an option of the file's, as in algorithm=shampoo or betas=0.9,0.99",
     )
     parser.add_argument(
         "--rtol",
@@ -40,13 +40,14 @@ def run(arguments: argparse.Namespace) -> int:
     from shampoo_ref.conformance.replay import replay
 
     comparisons: list[Comparison] = []
-    settings = {}
+    settings: dict[str, None] = {}
     try:
-        recording = Recording(arguments.file, dict(arguments.set))
-        for track in recording:
-            comparisons += replay(track, arguments.rtol)
-            settings |= {_describe(method): None for method in track.methods[:1]}
-    except RecordingError as error:
+        with open(arguments.file, "rb") as file:
+            recording = Recording(file, dict(arguments.set))
+            for track in recording:
+                comparisons += replay(track, arguments.rtol)
+                settings |= {_describe(method): None for method in track.methods[:1]}
+    except (OSError, RecordingError) as error:
         print(f"cannot replay {arguments.file}: {error}", file=sys.stderr)
         return 2
     for setting in settings:
