@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shampoo_ref import guards
+from shampoo_ref import guards, pipeline
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.backend import Backend
-from shampoo_ref.blocks import by_region
+from shampoo_ref.blocks import by_region, gather
 from shampoo_ref.cost import flops
 from shampoo_ref.layout import Layout, Stack
-from shampoo_ref.pipeline import advance_stack
-from shampoo_ref.stages import Method
+from shampoo_ref.stages import Method, Step
 from shampoo_ref.state import Cohort, State, regroup
+
+Advance = Callable[[Method, Step, Entries], tuple[Array, Entries]]
 
 
 class Fault(NamedTuple):
@@ -32,7 +33,7 @@ class Staged(NamedTuple):
 
 
 class _Task(NamedTuple):
-    """The arguments of `advance_stack`."""
+    """One stack, and the whole arrays of its cohort."""
 
     method: Method
     layout: Layout
@@ -71,9 +72,10 @@ def step(
     state: State,
     params: Sequence[Array],
     grads: Sequence[Array | None],
+    advance: Advance = pipeline.advance,
 ) -> tuple[dict[int, list[Array]], State]:
     """From a prepared state: each moving parameter's update, to `assemble`, and the next state."""
-    staged = stage(backend, methods, state, params, grads)
+    staged = stage(backend, methods, state, params, grads, advance)
     if staged.fault is None:
         return staged.regions, staged.state
     member, entry = staged.fault
@@ -96,6 +98,7 @@ def stage(
     state: State,
     params: Sequence[Array],
     grads: Sequence[Array | None],
+    advance: Advance = pipeline.advance,
 ) -> Staged:
     """Compute the step from a prepared state, with one read back to the host per device."""
     advanced: list[Cohort] = []
@@ -105,7 +108,7 @@ def stage(
             tasks = [
                 _tasks(methods[state.slots[c.members[0]].group], c, params, grads) for c in cohorts
             ]
-            results = _run_all(backend, tasks, cohorts[0].device)
+            results = _run_all(backend, advance, tasks, cohorts[0].device)
             total = sum(result.checksum for of_cohort in results for result in of_cohort)
             suspect = not math.isfinite(backend.read(total))
             for cohort, of_cohort in zip(cohorts, results, strict=True):
@@ -138,12 +141,19 @@ def _tasks(
     ]
 
 
-def _run_all(backend: Backend, tasks: list[list[_Task]], device: object) -> list[list[_Result]]:
+def _run_all(
+    backend: Backend, advance: Advance, tasks: list[list[_Task]], device: object
+) -> list[list[_Result]]:
     """The tasks of all cohorts go to the backend at once, so that it can keep its threads busy."""
 
     def run(task: _Task) -> _Result:
-        update, entries = advance_stack(backend, *task)
-        changed = [array for name, array in entries.items() if array is not task.entries[name]]
+        method, layout, stack, old, k, params, grads = task
+        dtype = getattr(backend.xp, method.state_dtype)
+        grad = gather(backend, layout, stack, grads, dtype)
+        param = gather(backend, layout, stack, params, dtype) if method.needs_params else None
+        context = Step(backend, stack.blocks, stack.block, dtype, device, k, grad, param)
+        update, entries = advance(method, context, old)
+        changed = [array for name, array in entries.items() if array is not old[name]]
         return _Result(update, entries, backend.checksum([update, *changed]))
 
     flat = [task for of_cohort in tasks for task in of_cohort]

@@ -30,7 +30,7 @@ def step(
     params: list[Array] | None,
     grads: list[Array],
 ) -> tuple[list[Array], ShampooState, Faults]:
-    """`values` are the options that are arrays. `params` is None if the method does not read them."""
+    """`values` are the traced options. `params` is None unless the method reads them."""
     mesh = meshes.mesh_of((grads, state))
     shardings = meshes.sharding_like((grads, state, state.count), mesh)
     run = meshes.let_compiler_shard(functools.partial(_step, method, slots, mesh), mesh, shardings)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Generic, ParamSpec, Self, cast
 import torch
 from torch.optim.optimizer import ParamsT
 
-from shampoo_ref import engine
-from shampoo_ref.adapters.torch import groups, saving
+from shampoo_ref import engine, pipeline
+from shampoo_ref.adapters.torch import compiled, groups, saving
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed.step import DistributedStep
 from shampoo_ref.adapters.torch.exposed import StateView
@@ -78,7 +78,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._step(torch.compiler.is_compiling())
         return loss
 
     def summary(self) -> Summary:
@@ -143,16 +143,19 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    def _step(self) -> None:
+    def _step(self, compile_stacks: bool) -> None:
         store = self._current()
         methods, state, params = store.methods, store.stack(), list(store.slots)
+        advance = compiled.advance if compile_stacks else pipeline.advance
         skipped_before = state.skipped_steps
         if store.divisions.by_param:
-            state = store.stacked = DistributedStep(methods, state, params, store.divisions).take()
+            state = store.stacked = DistributedStep(methods, state, params, store.divisions).take(
+                advance
+            )
         else:
             grads = [param.grad for param in params]
             state = store.stacked = engine.prepare(BACKEND, methods, state, params, grads)
-            regions, state = engine.step(BACKEND, methods, state, params, grads)
+            regions, state = engine.step(BACKEND, methods, state, params, grads, advance)
             store.stacked = state
             add_updates(BACKEND, state.slots, params, regions)
         self.param_groups[0]["skipped_steps"] += state.skipped_steps - skipped_before

@@ -27,11 +27,11 @@ class DistributedStep:
         self.methods, self.state, self.params, self.divisions = methods, state, params, divisions
         self.slots = state.slots
 
-    def take(self) -> State:
+    def take(self, advance: engine.Advance) -> State:
         """Update the parameters, and return the next state."""
         error = self._agree_on_gradients()
         if error is None:
-            staged, error = self._stage()
+            staged, error = self._stage(advance)
         if error is not None:
             return engine.refuse(self.methods, self.state, error)
         for members in self._buckets(staged.regions):
@@ -63,7 +63,7 @@ class DistributedStep:
                 return guards.nonfinite_gradient(slot.name)
         return None
 
-    def _stage(self) -> tuple[Any, Exception | None]:
+    def _stage(self, advance: engine.Advance) -> tuple[Any, Exception | None]:
         grads, params, devices = [], [], {}
         for member, (slot, param) in enumerate(zip(self.slots, self.params, strict=True)):
             moves = param.grad is not None
@@ -75,7 +75,7 @@ class DistributedStep:
         staged, failure = None, None
         try:
             state = regroup(BACKEND, self.methods, self.state, devices)
-            staged = engine.stage(BACKEND, self.methods, state, params, grads)
+            staged = engine.stage(BACKEND, self.methods, state, params, grads, advance)
         except Exception as error:  # Whatever it is, the others must not be left waiting.
             failure = error
         at_fault = staged.fault.member + 1 if staged and staged.fault else 0

@@ -1,0 +1,1 @@
+"""Tests. Helpers that several of them share import as `tests.<module>`."""

@@ -1,0 +1,204 @@
+"""Every public interface behind one small class, which takes and gives dicts of NumPy arrays."""
+
+import importlib
+import inspect
+
+import numpy as np
+
+import shampoo_ref as sr
+
+ALGORITHMS = [name for name in sr.methods.__all__ if name != "Method"]
+
+
+def function_name(algorithm):
+    return getattr(sr.methods, algorithm).function_name()
+
+
+def supported(algorithm, **options):
+    """Those of the options that the algorithm has."""
+    known = inspect.signature(getattr(sr.methods, algorithm)).parameters
+    return {name: value for name, value in options.items() if name in known}
+
+
+def draw(shapes, steps=1, seed=0, dtype=np.float64):
+    """`steps` dicts of seeded arrays."""
+    rng = np.random.default_rng(seed)
+    return [
+        {name: np.asarray(rng.standard_normal(shape), dtype) for name, shape in shapes.items()}
+        for _ in range(steps)
+    ]
+
+
+def contents(checkpoint):
+    return {
+        name: (saved.steps, list(saved.regions)) for name, saved in checkpoint.parameters.items()
+    }
+
+
+def relative_error(found, expected):
+    scale = np.abs(expected).max(initial=0) or 1
+    return np.linalg.norm((found - expected) / scale) / (np.linalg.norm(expected / scale) or 1)
+
+
+class Run:
+    raises = True  # Or else it skips a step that is not finite.
+    takes_none = True
+
+    def __init__(self, algorithm, params, **options):
+        self.start(algorithm, self.convert(params), options)
+
+    def convert(self, arrays):
+        return {name: None if x is None else self.array(x) for name, x in arrays.items()}
+
+    def step(self, *gradients):
+        for grads in gradients:
+            self.take(self.convert(grads))
+        return self
+
+    def values(self):
+        return {name: self.numpy(param) for name, param in self.params.items()}
+
+    def snapshot(self):
+        return self.values(), contents(self.checkpoint())
+
+    def numpy(self, array):
+        return np.array(array)
+
+    def checkpoint(self):
+        return self.optimizer.checkpoint()
+
+    def restore(self, saved):
+        self.optimizer.restore(saved)
+
+
+class Core(Run):
+    """The pure core, held to the standard, on a device from which nothing can be copied."""
+
+    def array(self, values):
+        import array_api_strict as xp
+
+        return xp.asarray(values, device=xp.Device("device1"), copy=True)
+
+    def numpy(self, array):
+        import array_api_strict as xp
+
+        return np.array(np.from_dlpack(array.to_device(xp.Device("CPU_DEVICE"))))
+
+    def start(self, algorithm, params, options):
+        self.optimizer = getattr(sr, function_name(algorithm))(**options)
+        self.params, self.state = params, self.optimizer.init(params)
+
+    def take(self, grads):
+        self.params, self.state = self.optimizer.step(self.params, grads, self.state)
+
+    def checkpoint(self):
+        return self.optimizer.checkpoint(self.state, self.params)
+
+    def restore(self, saved):
+        self.state = self.optimizer.restore(saved, self.params)
+
+
+class NumPy(Run):
+    module = "numpy"
+
+    def array(self, values):
+        return importlib.import_module(self.module).array(values)
+
+    def start(self, algorithm, params, options):
+        adapter = importlib.import_module(f"shampoo_ref.adapters.{self.module}")
+        self.params, self.optimizer = params, getattr(adapter, algorithm)(params, **options)
+
+    def take(self, grads):
+        self.optimizer.step(grads)
+
+
+class CuPy(NumPy):
+    module = "cupy"
+
+    def numpy(self, array):
+        return array.get()
+
+
+class Torch(Run):
+    device = "cpu"
+
+    def array(self, values):
+        import torch
+
+        return torch.tensor(values, device=self.device)
+
+    def numpy(self, array):
+        return array.detach().cpu().numpy().copy()
+
+    def start(self, algorithm, params, options):
+        from shampoo_ref.adapters import torch as adapter
+
+        self.params = {name: param.requires_grad_() for name, param in params.items()}
+        self.optimizer = getattr(adapter, algorithm)(list(self.params.items()), **options)
+
+    def take(self, grads):
+        for name, param in self.params.items():
+            param.grad = grads[name]
+        self.optimizer.step()
+
+
+class TorchCuda(Torch):
+    device = "cuda"
+
+
+class Jax(Run):
+    """Eager. x64 is on only if the parameters are float64."""
+
+    takes_none = False
+
+    def __init__(self, algorithm, params, **options):
+        self.x64 = any(param.dtype == np.float64 for param in params.values())
+        with self.scope():
+            super().__init__(algorithm, params, **options)
+
+    def scope(self):
+        import jax
+
+        return jax.enable_x64(self.x64)
+
+    def array(self, values):
+        import jax.numpy as jnp
+
+        with self.scope():
+            return jnp.array(values)
+
+    def start(self, algorithm, params, options):
+        from shampoo_ref.adapters import jax as adapter
+
+        options = {"learning_rate" if name == "lr" else name: x for name, x in options.items()}
+        options |= zip(("b1", "b2"), options.pop("betas", ()), strict=False)
+        self.optimizer = getattr(adapter, function_name(algorithm))(**options)
+        self.params, self.state = params, self.optimizer.init(params)
+        self.update = self.optimizer.update
+
+    def take(self, grads):
+        import optax
+
+        with self.scope():
+            updates, self.state = self.update(grads, self.state, self.params)
+            self.params = optax.apply_updates(self.params, updates)
+
+    def checkpoint(self):
+        return self.optimizer.checkpoint(self.state, self.params)
+
+    def restore(self, saved):
+        with self.scope():
+            self.state = self.optimizer.restore(saved, self.params)
+
+
+class JaxJit(Jax):
+    raises = False
+
+    def start(self, algorithm, params, options):
+        import jax
+
+        super().start(algorithm, params, options)
+        self.update = jax.jit(self.update)
+
+
+BY_DEVICE = {"cpu": [Core, NumPy, Torch, Jax], "cuda": [CuPy, TorchCuda, Jax]}
