@@ -1,12 +1,8 @@
 """Run a method's stages on one stack, and hold each stage to its contract."""
 
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from shampoo_ref.aliases import Array, Entries
-from shampoo_ref.backend import Backend
-from shampoo_ref.blocks import gather
-from shampoo_ref.layout import Layout, Stack
 from shampoo_ref.stages import Method, Step
 
 _STAGES_THAT_SET_THEIR_NAMESAKE = ("direction", "update")
@@ -39,24 +35,6 @@ def initialize(method: Method, step: Step) -> Entries:
             wanted = "a stack with the block axis first, in the state's dtype, as step.zeros makes"
             raise _unexpected(method, "init", name, array, wanted)
     return state
-
-
-def advance_stack(
-    backend: Backend,
-    method: Method,
-    layout: Layout,
-    stack: Stack,
-    state: Entries,
-    k: Array,
-    params: Sequence[Array],
-    grads: Sequence[Array],
-) -> tuple[Array, Entries]:
-    """Gather one stack of `layout` from whole parameters and gradients, and advance it."""
-    dtype = getattr(backend.xp, method.state_dtype)
-    grad = gather(backend, layout, stack, grads, dtype)
-    param = gather(backend, layout, stack, params, dtype) if method.needs_params else None
-    step = Step(backend, stack.blocks, stack.block, dtype, backend.device(grad), k, grad, param)
-    return advance(method, step, state)
 
 
 def advance(

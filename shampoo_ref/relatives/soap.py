@@ -79,7 +79,7 @@ class SOAP(MixedMethod):
         # Rotating a low-rank gradient leaves rounding noise, which Adam would make a full step.
         peak = xp.max(spread, axis=tuple(range(1, spread.ndim)), keepdims=True)
         eps = xp.maximum(noise_floor(step) * peak, xp.zeros_like(peak) + self.eps)
-        lag = (step.k == 1) - 1  # Adam starts one step late. Until then M is zero.
+        lag = (step.k > 1) * -1  # Adam starts one step late. Until then M is zero.
         correction = step.debias(1.0, theta, lag) / step.debias(1.0, beta, lag) ** 0.5
         adam = state["momentum"] / step.backend.blend(spread, 1 / correction, eps, 1 / correction)
         return {"direction": self.out_of_bases(step, state, adam)}
