@@ -87,6 +87,8 @@ def test_the_bowls_have_the_constants_that_they_claim(convex):
     np.testing.assert_allclose(bowls.gradient(x.numpy()), torch.autograd.functional.jacobian(f, x))
     hessian = torch.autograd.functional.hessian(f, -left.mT @ start @ right).reshape(6, 6)
     assert np.linalg.norm(hessian, 2) == pytest.approx(1)
+    at_start = torch.autograd.functional.hessian(f, 0 * x).reshape(6, 6)
+    assert (np.linalg.eigvalsh(at_start)[0] > 0) == convex
 
 
 def test_the_networks_gradients_match_autograd():

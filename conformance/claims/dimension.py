@@ -44,7 +44,7 @@ def run(quick: bool, track: Track) -> Finding:
         means = np.transpose(norms[name])
         slopes = [slope(sums, mean) for mean in means]
         for drawn, mean, fitted in zip(series, means, slopes, strict=True):
-            drawn.append(Series(f"{name}: slope {fitted:.2f}", role, sums, mean))
+            drawn.append(Series(f"{name}: slope {fitted:z.2f}", role, sums, mean))
         left = float(np.max(np.divide(norms[name], norms["stands still"])))
         measured = {"slope": slopes[0], "late slope": slopes[1], "norm/initial": left}
         trials.append(Trial(name, role, measured, max(slopes) <= STEEPEST_SLOPE and left <= 0.5))

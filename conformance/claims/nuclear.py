@@ -41,7 +41,7 @@ def run(quick: bool, track: Track) -> Finding:
     for name, role in ROLES.items():
         ratios = [float(np.mean(run[name])) for run in runs]
         fitted = slope(roots, ratios)
-        series.append(Series(f"{name}: slope {fitted:.2f}", role, roots, ratios))
+        series.append(Series(f"{name}: slope {fitted:z.2f}", role, roots, ratios))
         measured = {"slope": fitted, "last ratio/√min(m, n)": float(ratios[-1] / roots[-1])}
         trials.append(Trial(name, role, measured, fitted >= FLATTEST_SLOPE))
     ks = np.linspace(0, steps, 11)[1:]

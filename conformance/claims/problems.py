@@ -42,8 +42,9 @@ class Bowls:
         self.convex = np.reshape(convex, (-1, 1, 1))
         self.left, self.right = (rotations(rng, len(convex), size) for size in shape)
         self.h = rng.permutation(np.linspace(1, 0.25, math.prod(shape))).reshape(shape)
-        level = 2 / self.h.sum()
-        squares = np.where(self.convex, level, math.expm1(level))
+        # The logarithm is concave only past |Z| = 1. To start there, two entries hold all of Δ.
+        far = self.h >= np.sort(self.h, axis=None)[-2]
+        squares = np.where(self.convex, 2 / self.h.sum(), far * math.expm1(2 / self.h[far].sum()))
         self.z_at_zero = np.sqrt(squares) * rng.choice([-1.0, 1.0], self.shape)
 
     def theorem(self, steps: int) -> Theorem:

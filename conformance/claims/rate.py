@@ -55,7 +55,7 @@ def _judge(kind: str, bound: Series, norms: dict[str, list[Array]]) -> Finding:
         means = np.transpose([window_means(run) for run in runs])
         slopes = [slope(bound.x[-3:], mean[-3:]) for mean in means]
         for drawn, mean, fitted in zip(series, means, slopes, strict=True):
-            drawn.append(Series(f"{name}: slope {fitted:.2f}", role, bound.x, mean))
+            drawn.append(Series(f"{name}: slope {fitted:z.2f}", role, bound.x, mean))
         share = float(np.max(means[0] / bound.y))
         measured = {"slope": slopes[0], "late slope": slopes[1], "norm/bound": share}
         trials.append(Trial(name, role, measured, max(slopes) <= FLATTEST_SLOPE and share <= 1))

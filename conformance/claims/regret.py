@@ -85,9 +85,10 @@ def run(quick: bool, track: Track) -> Finding:
         for player, role, iterates in players:
             regret, limit = problem.regret(iterates, ks), problem.bounds(iterates, ks, bound, norm)
             series.append(Series(player, role, ks, regret))
-            series.append(
-                Series("its bound", "bound" if role == "subject" else "comparison", ks, limit)
-            )
+            if role == "subject":
+                series.append(Series("its bound", "bound", ks, limit))
+            else:
+                series.append(Series("the control's own bound", "comparison", ks, limit))
             share = float(np.max(regret / limit))
             trials.append(Trial(player, role, {"regret/bound": share}, share <= 1))
         panels.append(Panel(name, "K", "regret", series))
