@@ -11,8 +11,8 @@ import jinja2
 from shampoo_ref.conformance.model import PROFILES, Profile
 from shampoo_ref.conformance.results import PortReport, Report, Result
 
-# In powers of ten. Anything beyond, zero and NaN included, is drawn at the edge.
-_LOWEST, _HIGHEST, _TICKS = -18, 3, 7
+# In powers of ten. Anything beyond, zero and NaN included, is drawn at these limits.
+_LOWEST, _HIGHEST, _TICKS = -18, 3, 6
 
 
 class Axis(NamedTuple):
@@ -25,9 +25,9 @@ class Axis(NamedTuple):
     @classmethod
     def covering(cls, values: Iterable[float]) -> "Axis":
         powers = [_power(value) for value in values]
-        low, high = math.ceil(min(powers)) - 1, math.floor(max(powers)) + 1
+        low, high = max(math.ceil(min(powers)) - 1, _LOWEST), math.floor(max(powers)) + 1
         stride = math.ceil((high - low) / _TICKS)
-        return cls(low // stride * stride, -(-high // stride) * stride, stride)
+        return cls(low, low + stride * math.ceil((high - low) / stride), stride)
 
     @property
     def ticks(self) -> range:

@@ -19,7 +19,7 @@ DEFAULT_TIMEOUT = 10.0
 _CRASH_LIMIT = 3
 _TEXT_LIMIT = 1500
 # How printf and the JSON libraries write what JSON has no number for.
-_NOT_FINITE = re.compile(rb'"data"\s*:\s*\[[^\]]*(nan|inf|null)', re.IGNORECASE)
+_NOT_FINITE = re.compile(rb'"data"\s*:\s*\[[^\[\]]*(nan|inf|null)', re.IGNORECASE)
 
 
 class _Envelope(msgspec.Struct):

@@ -42,7 +42,7 @@ def record(
             yield
         finally:
             with open(path, "wb") as file:
-                np.savez(file, allow_pickle=False, version=FORMAT_VERSION, **recorder.arrays)
+                np.savez(file, version=FORMAT_VERSION, **recorder.arrays)
 
 
 class _Recorder:

@@ -156,6 +156,6 @@ def _method_class(algorithm: Any) -> type[Method]:
         for found in exported
         if isinstance(found, type) and issubclass(found, Method) and found is not Method
     }
-    if algorithm not in known:
+    if not isinstance(algorithm, str) or algorithm not in known:
         raise RecordingError(f"algorithm must be one of {', '.join(known)}; got {algorithm!r}")
     return known[algorithm]

@@ -45,8 +45,9 @@ def conformance_test(
         if result.verdict == "not covered":
             pytest.skip(f"not covered: {result.message}")
         if result.verdict == "failed":
-            # With no step to blame, the port broke: asking it again would explain nothing.
-            diagnosis = explain(port, *pairs[name]) if result.step and name not in reasons else ""
+            # A port that broke gave no outputs, and asking it again would explain nothing.
+            worth_explaining = result.errors and name not in reasons
+            diagnosis = explain(port, *pairs[name]) if worth_explaining else ""
             pytest.fail(f"{result.message}\n{diagnosis}".strip(), pytrace=False)
 
     def check_coverage() -> None:

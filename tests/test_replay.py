@@ -49,7 +49,7 @@ def replay(path, capsys):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4", ">f8", np.longdouble, jnp.bfloat16])
 def test_any_float_dtype_and_order_is_judged(path, replay, save, order, dtype):
-    for wrong_from, status, verdict in [(None, 0, "agree on 6"), (4, 1, "part at step 4")]:
+    for wrong_from, status, verdict in [(None, 0, "agree on 6 of 6"), (4, 1, "part at step 4")]:
         run = shampoo_run(dtype, wrong_from=wrong_from)
         save(path, **{key: np.asarray(a, order=order) for key, a in run.items()}, **OPTIONS)
         found, text = replay()
@@ -156,7 +156,7 @@ def test_a_recorded_run_replays_with_its_groups_and_schedule(path, replay, model
         train(model, optimizer, 6, closure)
     status, text = replay()
     assert status == 0, text
-    assert "agree on 8 updates" in text
+    assert "agree on 8 of 8 updates" in text
     assert "Ignored" not in text
     assert replay("--set", "nesterov=True")[0] == 1
 
@@ -171,7 +171,7 @@ def test_steps_that_change_nothing_are_left_out(path, replay, model):
         optimizer.step()
         model.weight.data.mul_(0.5)  # As a projection between steps would.
         train(model, optimizer, 1)
-    assert "agree on 5 updates" in replay()[1]
+    assert "agree on 5 of 5 updates" in replay()[1]
 
 
 def test_another_librarys_optimizer_is_recorded_even_if_the_run_fails(path, replay, model):
@@ -184,7 +184,7 @@ def test_another_librarys_optimizer_is_recorded_even_if_the_run_fails(path, repl
 
     with pytest.raises(KeyboardInterrupt):
         failing_run()
-    assert "agree on 3 updates" in replay("--set", "algorithm=shampoo", "--set", "eps=1e-3")[1]
+    assert "agree on 3 of 3 updates" in replay("--set", "algorithm=shampoo", "--set", "eps=1e-3")[1]
 
 
 def test_a_used_optimizer_is_refused(path, model):

@@ -95,7 +95,11 @@ def _verdict(comparisons: Sequence["Comparison"]) -> tuple[bool, str]:
             "Check the options above. For float32 state, add --set state_dtype=float32."
         )
     judged = sum(comparison.judged for comparison in comparisons)
-    verdict = f"They agree on {judged} updates." if judged else "No update could be judged."
+    verdict = (
+        f"They agree on {judged} of {len(comparisons)} updates."
+        if judged
+        else "No update could be judged."
+    )
     if noisy := len(comparisons) - judged:
         verdict += f" Rounding hides {noisy}: record wider parameters, or use a larger lr or eps."
     return judged > 0, verdict

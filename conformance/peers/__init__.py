@@ -14,6 +14,8 @@ _SOURCES = {
     "google": "it is the package precondition, of github.com/google-research/precondition",
 }
 NAMES = tuple(_SOURCES)
+# No peer preconditions a parameter without axes.
+ORDERS = tuple(range(1, 9))
 
 
 def open_peer(name: str) -> Port:

@@ -1,11 +1,13 @@
 """Google's `precondition.distributed_shampoo`."""
 
+import math
 from typing import Any
 
 import precondition
 from precondition import distributed_shampoo as google
 
 from shampoo_ref.conformance.model import Case
+from shampoo_ref.conformance.peers import ORDERS
 from shampoo_ref.conformance.wrappers import OptaxPort
 
 
@@ -24,6 +26,7 @@ def build(case: Case) -> Any:
         best_effort_shape_interpretation=False,
         graft_type=google.GraftingType.NONE,
         eigh=True,
+        inverse_failure_threshold=math.inf,  # It is absolute, so it rejects large factors' roots.
     )
 
 
@@ -34,4 +37,5 @@ def port() -> OptaxPort:
         version=precondition.__version__,
         algorithms={"shampoo": ["lr", "eps", "weight_decay", "block_size"]},
         profiles=["float32"],
+        orders=ORDERS,
     )

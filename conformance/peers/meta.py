@@ -5,8 +5,11 @@ from importlib import metadata
 from typing import Any
 
 import distributed_shampoo as meta
+import numpy as np
+import torch
 
 from shampoo_ref.conformance.model import Case
+from shampoo_ref.conformance.peers import ORDERS
 from shampoo_ref.conformance.port import NotCovered
 from shampoo_ref.conformance.wrappers import TorchPort
 
@@ -20,6 +23,8 @@ def build(params: Any, case: Case) -> Any:
     options: dict[str, Any] = case.options
     _refuse_what_it_lacks(options)
     every, dtype = options.get("refresh_every", 1), params[0].dtype
+    if dtype == torch.float64 and not _has_float32_scalars(options, len(case.gradients)):
+        raise NotCovered("an lr or bias correction that float32 rounds, in float64")
     return meta.DistributedShampoo(
         params,
         lr=options["lr"],
@@ -50,18 +55,31 @@ def _refuse_what_it_lacks(options: dict[str, Any]) -> None:
         raise NotCovered("refreshes before step refresh_every")
 
 
+def _has_float32_scalars(options: dict[str, Any], steps: int) -> bool:
+    """It holds lr and its bias corrections in float32, whatever the other dtypes."""
+    corrected = list(options["betas"]) if options.get("bias_correction") else []
+    if options.get("graft") == "adam":
+        corrected.append(_graft_beta(options))
+    scalars = [options["lr"], *(1 - beta**k for beta in corrected for k in range(1, steps + 1))]
+    return all(float(np.float32(scalar)) == scalar for scalar in scalars)
+
+
+def _graft_beta(options: dict[str, Any]) -> Any:
+    return options.get("graft_beta", options["betas"][1] if "betas" in options else 0.999)
+
+
 def _exponents(options: dict[str, Any]) -> dict[int, Any]:
     if isinstance(exponents := options.get("exponents"), list):
         return {len(exponents): dict(enumerate(exponents))}
     if exponents:
-        return dict.fromkeys(range(8), float(exponents))
+        return dict.fromkeys(ORDERS, float(exponents))
     left = 1 / options["p"] if "p" in options else 1 - 1 / options.get("q", 2)
     return {2: {0: left / 2, 1: (1 - left) / 2}}
 
 
 def _grafting(options: dict[str, Any]) -> Any:
     epsilon = options.get("graft_eps", 1e-8)
-    beta = options.get("graft_beta", options["betas"][1] if "betas" in options else 0.999)
+    beta = _graft_beta(options)
     match options.get("graft"):
         case "sgd":
             return meta.SGDPreconditionerConfig()
@@ -79,10 +97,11 @@ def port() -> TorchPort:
     return TorchPort(
         build,
         name="meta",
-        version=metadata.version(installed[0]) if installed else "from source",
+        version=metadata.version(installed[0]) if installed else "",
         algorithms={
             "shampoo": _SHARED,
             "adamw_shampoo": [*_SHARED, "betas", "p", "q", "bias_correction"],
         },
         profiles=["float64", "float32"],
+        orders=ORDERS,
     )

@@ -6,6 +6,7 @@ from typing import Any
 import pytorch_optimizer
 
 from shampoo_ref.conformance.model import Case
+from shampoo_ref.conformance.peers import ORDERS
 from shampoo_ref.conformance.wrappers import TorchPort
 
 
@@ -23,4 +24,5 @@ def port() -> TorchPort:
         version=version("pytorch-optimizer"),
         algorithms={"shampoo": ["lr", "eps", "weight_decay"]},
         profiles=["float64", "float32"],
+        orders=ORDERS,
     )

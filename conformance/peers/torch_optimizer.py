@@ -6,6 +6,7 @@ from typing import Any
 import torch_optimizer
 
 from shampoo_ref.conformance.model import Case
+from shampoo_ref.conformance.peers import ORDERS
 from shampoo_ref.conformance.wrappers import TorchPort
 
 
@@ -20,4 +21,5 @@ def port() -> TorchPort:
         version=version("torch-optimizer"),
         algorithms={"shampoo": ["lr", "eps"]},
         profiles=["float64", "float32"],
+        orders=ORDERS,
     )
