@@ -1,13 +1,13 @@
 """Cases and vectors. The JSON files, and their schema, follow from these types."""
 
 import math
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Final, Literal, Self, get_args
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 1
 
 Tier = Literal["primitive", "step", "trajectory"]
 Profile = Literal["float64", "mixed", "float32"]

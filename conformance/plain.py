@@ -29,6 +29,8 @@ class PlainPort(Port):
     algorithms: ClassVar[tuple[str, ...]]
     # A mistake of precision is recognised by the size of its errors, since their values vary.
     rounding_only: ClassVar[bool] = False
+    # The profiles in which a mistake must be caught.
+    wrong_in: ClassVar[tuple[Profile, ...]] = ("float64", "float32")
 
     algorithm: str
     options: dict[str, Any]

@@ -53,7 +53,7 @@ def run(oracle: Oracle, ar: Arithmetic, case: Case) -> list[dict[str, Exact]]:
             update[index] = ar.stored(oracle(ar, block))
             state.update({name: ar.stored(exact(entry)) for name, entry in state.items()})
         # Most ports can only read the update as a difference of two rounded parameters.
-        before, param = param, ar.stored_param(param + update)
+        before, param = param, np.where(update == 0, param, ar.stored_param(param + update))
         outputs.append({"update": np.reshape(param - before, shape)})
     if case.tier == "step":
         ((_, state),) = blocks

@@ -33,3 +33,11 @@ def encode(file: VectorFile) -> bytes:
     """One vector to a line, so that a diff shows which have changed."""
     head = msgspec.json.encode(msgspec.structs.replace(file, vectors=[])).removesuffix(b"]}")
     return head + b"\n" + b",\n".join(map(msgspec.json.encode, file.vectors)) + b"\n]}\n"
+
+
+def schema() -> bytes:
+    """The JSON Schema of a family's file."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return (
+        msgspec.json.format(msgspec.json.encode(dialect | msgspec.json.schema(VectorFile))) + b"\n"
+    )

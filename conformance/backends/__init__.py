@@ -1,0 +1,43 @@
+"""Our own adapters as ports. Each module imports its framework, and sets `PORT`."""
+
+import functools
+import importlib
+
+from shampoo_ref.conformance.model import Case, Outputs, Profile
+from shampoo_ref.conformance.port import Capabilities, Port, Unavailable
+
+NAMES = ("numpy", "torch", "jax", "cupy")
+SOLVERS = ("auto", "eigh", "newton_schulz")
+
+
+def open_backend(name: str, device: str | None = None, solver: str | None = None) -> Port:
+    """One of `NAMES`, or "strict" for the pure core under array-api-strict.
+
+    The framework is imported when first needed, and is `Unavailable` if that fails.
+    """
+    if name not in (*NAMES, "strict"):
+        raise ValueError(f"the backend must be one of {', '.join(NAMES)}; got {name!r}")
+    return _Backend(name, device, solver)
+
+
+class _Backend(Port):
+    def __init__(self, name: str, device: str | None, solver: str | None) -> None:
+        self.name, self.device, self.solver = name, device, solver
+
+    @functools.cached_property
+    def _port(self) -> Port:
+        try:
+            module = importlib.import_module(f"{__name__}.{self.name}")
+        except ImportError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise Unavailable(
+                f'{cause}. It needs: pip install "shampoo-ref[{self.name}]"'
+            ) from None
+        port: Port = module.PORT(self.device, self.solver)
+        return port
+
+    def capabilities(self) -> Capabilities:
+        return self._port.capabilities()
+
+    def answer(self, case: Case, profile: Profile) -> Outputs:
+        return self._port.answer(case, profile)

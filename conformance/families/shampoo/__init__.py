@@ -1,0 +1,15 @@
+"""docs/specification.md: both Shampoos with every option, full-matrix AdaGrad, and the primitives."""
+
+from shampoo_ref.conformance.families.shampoo import digits, mistakes, option_mistakes
+from shampoo_ref.conformance.families.shampoo.cases import cases
+from shampoo_ref.conformance.families.shampoo.oracle import oracle
+from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
+from shampoo_ref.conformance.family import Family, ports_in
+
+FAMILY = Family(
+    cases=cases,
+    oracle=oracle,
+    plain=PlainShampoo,
+    mistakes=ports_in(mistakes, option_mistakes),
+    credit=digits.CREDIT,
+)
