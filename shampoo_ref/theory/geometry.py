@@ -143,7 +143,8 @@ def _repeat_step(method: Shampoo, step: Step, saved: Entries) -> Entries:
         entries |= method.roots(step, entries)
     entries |= method.direction(step, entries)
     entries |= method.scaling(step, entries)
-    return entries | {"muon": Muon(iterations="exact").direction(step, entries)["direction"]}
+    muon = Muon(iterations="exact", scale=None)
+    return entries | {"muon": muon.direction(step, entries)["direction"]}
 
 
 def _signal(method: Shampoo, step: Step, saved: Entries) -> Array:
