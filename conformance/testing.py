@@ -77,7 +77,7 @@ def _reasons(
     if not isinstance(expected, Mapping):
         patterns = [expected] if isinstance(expected, str) else expected
         expected = dict.fromkeys(patterns, "an expected failure")
-    reasons = {}
+    reasons: dict[str, str] = {}
     for pattern, reason in expected.items():
         matched = [
             name
