@@ -25,7 +25,7 @@ class Program(NamedTuple):
     positive_lower: Array  # The bounds of an entry that must not cross ℓ₁'s kink at zero.
     negative_upper: Array
     weakest: Array  # The least eigenvalue of H + shift·I.
-    singular: Array  # Whether H is.
+    refine: Array  # Whether to solve twice on a face, to mend the error in H's null space.
     slopes: bool  # Whether the caller needs `Face.slope`.
 
     def gradient(self, point: Array) -> Array:
@@ -86,8 +86,7 @@ def pivot(
         slope = solve(mask * point) if program.slopes else point
         new = Face(point, new.free & (point == best), new.sign, slope)
         changes = xp.sum(xp.astype(new.free != free, point.dtype), axis=2, keepdims=True)
-        # A singular H needs a second solve, to mend the first one's error in its null space.
-        more = (changes < state.changes) & ((changes > 0) | program.singular)
+        more = (changes < state.changes) & ((changes > 0) | program.refine)
         return _Pivoting(new, changes), more
 
     start = _Pivoting(face, xp.full_like(slack, face.point.shape[2] + 1))

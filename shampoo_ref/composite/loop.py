@@ -18,8 +18,8 @@ def iterate(
 ) -> tuple[S, Array]:
     """Repeat `state, active = advance(state, active)`, at most `limit` times.
 
-    `state` is nested named tuples of stacks. A block that is not active keeps its state, so its answer
-    does not depend on its neighbours. Also returns the blocks that the limit cut short.
+    `state` is nested named tuples of stacks. A block that is not active keeps its state, so its
+    answer does not depend on its neighbours. Also returns the blocks that the limit cut short.
     """
     xp = backend.xp
     alone = active.shape[0] == 1

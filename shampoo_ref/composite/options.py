@@ -20,7 +20,7 @@ def _amount(doc: str) -> float | None:
     return option(None, NON_NEGATIVE | NONE, doc, traceable=True, saved=False)
 
 
-def _bound(doc: str, excluded: float) -> Bound:
+def _bounds_except(excluded: float) -> Rule:
     def accepts(value: Any) -> bool:
         try:
             array = np.asarray(value)
@@ -28,8 +28,10 @@ def _bound(doc: str, excluded: float) -> Bound:
             return False
         return array.dtype.kind in "if" and not np.any(np.isnan(array) | (array == excluded))
 
-    rule = Rule(f"a number or an array of numbers, none of them NaN or {excluded}", accepts)
-    return option(None, rule | NONE, doc, traceable=True, saved=False)
+    return NONE | Rule(f"a number or an array of numbers, none of them NaN or {excluded}", accepts)
+
+
+_LOWER, _UPPER = _bounds_except(math.inf), _bounds_except(-math.inf)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,8 +45,12 @@ class CompositeOptions(Method):
     l2_norm: float | None = _amount("The weight of the penalty ‖x‖₂, which can zero an array.")
     squared_l2: float | None = _amount("The weight of the penalty ½‖x‖₂².")
     radius: float | None = _amount("Keep each array in the ball ‖x‖₂ ≤ radius.")
-    lower: Bound = _bound("Keep each entry at or above this.", math.inf)
-    upper: Bound = _bound("Keep each entry at or below this.", -math.inf)
+    lower: Bound = option(
+        None, _LOWER, "The least value of each entry.", traceable=True, saved=False
+    )
+    upper: Bound = option(
+        None, _UPPER, "The greatest value of each entry.", traceable=True, saved=False
+    )
     max_iterations: int = option(
         100,
         COUNT,

@@ -23,14 +23,15 @@ def composite_update(problem: Problem, plain: Array) -> Array:
 def minimise(problem: Problem) -> Array:
     xp, target = problem.xp, problem.target
     scaled, size = problem.normalized()
-    finite = xp.isfinite(size + scaled.weight + norm(xp, scaled.spectrum))
+    solvable = xp.isfinite(size + scaled.weight + norm(xp, scaled.spectrum))
+    solvable = solvable & _is_valid(problem)
     idle = (problem.weight == 0) & _is_feasible(scaled)
     if scaled.radius is not None:  # A ball of radius 0 is left to the rescaling below.
         size = size * xp.astype(scaled.radius != 0, size.dtype)
         scaled = scaled._replace(radius=nonzero(xp, scaled.radius))
 
     if problem.box or problem.penalty == "l1":
-        answer = iterative.solve(scaled, finite & ~idle)
+        answer = iterative.solve(scaled, solvable & ~idle)
     else:
         answer = spectral.solve(scaled)
 
@@ -41,7 +42,15 @@ def minimise(problem: Problem) -> Array:
         for bound, scaled_bound in zip(problem.box, scaled.box, strict=True):
             restored = xp.where(answer == scaled_bound, bound, restored)
         restored = clamp(xp, restored, *problem.box)
-    return xp.where(finite, xp.where(idle, target, restored), target * math.nan)
+    return xp.where(solvable, xp.where(idle, target, restored), target * math.nan)
+
+
+def _is_valid(problem: Problem) -> Array:
+    """Traced options have had no other check."""
+    valid = problem.weight >= 0
+    if problem.box:
+        return valid & problem.xp.all(problem.box[0] <= problem.box[1], axis=2, keepdims=True)
+    return valid if problem.radius is None else valid & (problem.radius >= 0)
 
 
 def _is_feasible(problem: Problem) -> Array:

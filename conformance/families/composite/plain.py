@@ -1,0 +1,57 @@
+"""A right port, in steps small enough to get wrong. Only the solver itself is the core's."""
+
+from typing import Any, ClassVar
+
+import array_api_compat.numpy
+import numpy as np
+
+from shampoo_ref.backend import Backend
+from shampoo_ref.composite.options import PENALTIES
+from shampoo_ref.composite.problem import Problem
+from shampoo_ref.composite.step import minimise
+from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
+from shampoo_ref.conformance.model import Floats
+
+Metric = tuple[Floats, Floats]  # H's eigenvalues and eigenvectors.
+
+
+class PlainComposite(PlainShampoo):
+    algorithms: ClassVar[tuple[str, ...]] = ("full_matrix_adagrad",)
+
+    def step(self, param: Floats, grad: Floats) -> Floats:
+        target = param + super().step(param, grad)
+        values, vectors = self.eigh(self.state["factor"])
+        cutoff = self.cutoff(self.state["factor"])
+        h = self.metric(np.where(values > cutoff, values, 0), self.options["delta"])
+        answer = self.composite((np.where(h > cutoff**0.5, h, 0), vectors), target)
+        return np.asarray(answer - param, self.dtype)
+
+    def composite(self, metric: Metric, target: Floats) -> Floats:
+        return self.solve(metric, target, self.options)
+
+    def weight(self, penalty: str) -> float:
+        """κ."""
+        return float(self.lr * self.options[penalty])
+
+    def solve(self, metric: Metric, target: Floats, options: dict[str, Any]) -> Floats:
+        """The nearest minimiser, with the penalty and the constraint that `options` name."""
+        penalty = next((name for name in PENALTIES if name in options), None)
+        number, row = np.zeros((1, 1, 1), self.dtype), target.reshape(1, 1, -1)
+        lower, upper = (
+            np.broadcast_to(options.get(name, default), target.shape).reshape(row.shape)
+            for name, default in (("lower", -np.inf), ("upper", np.inf))
+        )
+        box = lower.astype(self.dtype), upper.astype(self.dtype)
+        problem = Problem(
+            Backend(array_api_compat.numpy),
+            basis=metric[1][None],
+            spectrum=metric[0].reshape(row.shape),
+            target=row,
+            start=row,
+            penalty=penalty,
+            weight=number + (self.weight(penalty) if penalty else 0),
+            radius=number + options["radius"] if "radius" in options else None,
+            box=box if options.keys() & {"lower", "upper"} else None,
+            max_iterations=100,
+        )
+        return np.reshape(minimise(problem), target.shape)
