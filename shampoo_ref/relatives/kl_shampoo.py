@@ -14,6 +14,7 @@ from shampoo_ref.variants import (
     accumulate_gram,
     block_norms,
     grafting,
+    inverse_root,
     mode_product,
     option,
     sequence_of,
@@ -63,9 +64,18 @@ class KLShampoo(AveragedShampoo):
             )
         return entries
 
-    def estimate(self, step: Step, factor: Array) -> Array:
-        """A + c‖A‖I. Under the ridge rule alone, two roots of −1/2 make rounding a full step."""
+    def roots(self, step: Step, state: Entries) -> Entries:
+        roots = {}
+        for axis, exponent in self.axis_exponents(step.shape).items():
+            factor = state[f"factor{axis}"]
+            roots[f"root{axis}"] = inverse_root(
+                step.backend, factor, exponent, self._ridge(step, factor), self.solver
+            )
+        return roots
+
+    def _ridge(self, step: Step, factor: Array) -> Array:
+        """max(ε, c‖A‖). With a lower floor, two roots of −1/2 make rounding a full step."""
         if factor.ndim == 2:
-            return factor
-        shift = noise_floor(step) * block_norms(step.backend, factor)
-        return factor + shift[:, None, None] * step.eye(factor.shape[1])
+            return self.eps
+        floor = noise_floor(step) * block_norms(step.backend, factor)[:, None]
+        return step.xp.maximum(floor, step.zeros(1) + self.eps)

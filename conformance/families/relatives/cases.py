@@ -14,7 +14,7 @@ _RANK_ONE = np.outer([1.0, -2.0, 0.5, 3.0], [2.0, 1.0, -1.5])
 
 def cases(seed: int) -> Iterator[Draft]:
     yield from _soap(Drafter("soap", seed, _OPTIONS | {"refresh_every": 2}))
-    yield from _kl_shampoo(Drafter("kl_shampoo", seed, _OPTIONS))
+    yield from _kl_shampoo(Drafter("kl_shampoo", seed, _OPTIONS | {"eps": 2.0**-10}))
     yield from _muon(Drafter("muon", seed, _OPTIONS))
 
 
@@ -44,13 +44,16 @@ def _common(d: Drafter, rows: int = _SHAPE[0]) -> Iterator[Draft]:
 def _soap(d: Drafter) -> Iterator[Draft]:
     wide, turning = _float64(d), d.random("turning", 5, *_SHAPE)
     yield from _common(d)
-    yield d.trajectory("large_eps", "ε is outside the root, uncorrected.", _SHAPE, eps=0.25)
-    yield d.step("refresh", "A step that improves the bases.", _SHAPE, 5)
+    yield d.trajectory("large_eps", "ε is outside the root, uncorrected.", _SHAPE, 2, eps=0.25)
     # The first gradient's strongest directions are the later ones' weakest.
     turning[0] = turning[0] / 8 + np.eye(*_SHAPE) * [4, 2, 1]
     turning[1:] *= [0.5, 2, 8]
     turning = turning.astype(np.float32)
-    yield d.trajectory("sorting", "A refresh reorders the bases, and V.", gradients=turning)
+    # A refresh depends on u, so each precision has cases of its own.
+    for suffix, each in (("", wide), ("_float32", dataclasses.replace(d, profiles=("float32",)))):
+        yield each.step(f"refresh{suffix}", "A step that improves the bases.", _SHAPE, 5)
+        about = "A refresh reorders the bases, and V."
+        yield each.trajectory(f"sorting{suffix}", about, gradients=turning)
     yield wide.trajectory("null_space", "The factor's null space is pinned.", (5, 2), 4)
     yield wide.trajectory("max_dim", "A long axis is not rotated.", _SHAPE, 5, max_dim=3)
     yield wide.trajectory("factor_beta", "The factors' own decay.", _SHAPE, 5, factor_beta=0.5)
@@ -62,10 +65,13 @@ def _kl_shampoo(d: Drafter) -> Iterator[Draft]:
     wide = _float64(d)
     yield from _common(d, rows=_SHAPE[1])
     yield d.trajectory("large_eps", "ε is inside both roots.", _SHAPE, eps=0.25)
+    about = "The ridge's floor is above ε, and bounds the roots of a constant rank-1 gradient."
+    yield wide.trajectory("floor", about, gradients=[2.0**12 * _RANK_ONE] * 2, eps=1e-12)
     yield wide.trajectory("max_dim", "A long axis has a diagonal factor.", _SHAPE, max_dim=3)
-    options = {"refresh_every": 2, "nesterov": True, "bias_correction": True}
     about = "Stale roots also whiten. Only the momentum's bias is corrected."
-    yield wide.trajectory("stale", about, _SHAPE, 6, **options)  # type: ignore[arg-type]
+    yield wide.trajectory(
+        "stale", about, _SHAPE, 6, refresh_every=2, nesterov=True, bias_correction=True
+    )
 
 
 def _muon(d: Drafter) -> Iterator[Draft]:

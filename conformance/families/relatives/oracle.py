@@ -83,11 +83,10 @@ def _next_basis(ar: Arithmetic, factor: Exact, basis: Exact) -> tuple[Exact, lis
     values = [max(value, _floor(ar)) for value in ar.matmul(basis.T, image).diagonal()]
     ranking = sorted(range(len(values)), key=lambda j: -values[j])
     columns: list[Exact] = []
+    ar.rules.add("rank_rule")  # The shift is slight, but always there.
     for column in ar.stored(image + basis * _floor(ar)).T[ranking]:  # Gram–Schmidt
         for earlier in columns:
             column = column - earlier * mp.fdot(earlier, column)
-        if norm(column) < mp.sqrt(_floor(ar)):
-            ar.rules.add("rank_rule")
         columns.append(column / norm(column))
     return _signed(ar.stored(np.array(columns).T)), ranking
 
@@ -121,11 +120,12 @@ def _kl_shampoo(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
         name, weight = f"factor{axis}", (1 - beta) * size / math.prod(shape)
         state[name] = gram_update(ar, state[name], whiten(block.grad, axis), axis, beta, weight)
     refreshes = k <= every or k % every == 0
-    for axis, size in enumerate(shape if refreshes else ()):
+    for axis in range(len(shape) if refreshes else 0):
         factor = state[f"factor{axis}"]
-        if factor.ndim == 2:
-            factor = factor + exact(np.eye(size)) * (_floor(ar) * norm(factor))
-        state[f"root{axis}"] = inverse_root(ar, factor, mp.mpf(0.5), options["eps"])
+        ridge = max(options["eps"], _floor(ar) * norm(factor) if factor.ndim == 2 else 0)
+        if ridge > options["eps"]:
+            ar.rules.add("ridge_rule")
+        state[f"root{axis}"] = inverse_root(ar, factor, mp.mpf(0.5), ridge)
     nesterov = options.get("nesterov", False)
     signal = _signal(block, options["betas"][0], nesterov)
     if options.get("bias_correction"):

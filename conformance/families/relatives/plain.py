@@ -137,9 +137,8 @@ class PlainRelatives(PlainPort):
         return self.multiply(tensor, {axis: self.state[f"root{axis}"] for axis in axes})
 
     def kl_root(self, factor: Floats, exponent: float) -> Floats:
-        if factor.ndim == 2:
-            factor = factor + self.floor * self.norm(factor) * np.eye(len(factor), dtype=self.dtype)
-        return self.inverse_root(factor, exponent, self.eps)
+        floor = self.floor * self.norm(factor) if factor.ndim == 2 else 0
+        return self.inverse_root(factor, exponent, max(self.eps, floor))
 
     def cap(self, direction: Floats, refreshes: bool) -> Floats:
         norm = self.norm(direction)

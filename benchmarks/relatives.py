@@ -1,0 +1,225 @@
+"""Time SOAP's and Muon's step against peers at equal precision: python -m benchmarks.relatives
+
+Each contender must first follow our NumPy optimizer on a small problem. Peers that are not
+importable are named and left out.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+import pytorch_optimizer
+import torch
+
+from benchmarks.timing import interleave, table
+from benchmarks.workloads import Shape, Workload, by_name
+from shampoo_ref.adapters import jax as our_jax
+from shampoo_ref.adapters import numpy as our_numpy
+from shampoo_ref.adapters import torch as our_torch
+
+LR, BETAS, EVERY = 2.0**-6, (0.875, 0.9375), 10
+# optax corrects the bias of Nesterov's two terms apart, so only plain momentum is the same.
+OPTIONS = {"SOAP": {"refresh_every": EVERY}, "Muon": {"nesterov": False, "scale": "adamw"}}
+WORKLOADS = {
+    "SOAP": ["matrix", "32x8", "conv", "128x4", "256x2"],
+    "Muon": ["matrix", "32x8", "conv", "128x4", "256x2", "512x1"],
+}
+
+Gradients = list[list[np.ndarray]]
+
+
+class Runner(NamedTuple):
+    """Parameters start at zero, and `step` cycles through the gradients."""
+
+    step: Callable[[], object]
+    params: Callable[[], list[Any]]
+
+
+class Contender(NamedTuple):
+    """`tolerance` is None for a peer that does the same work on another schedule."""
+
+    start: Callable[[Gradients], Runner]
+    tolerance: float | None = 1e-3
+    ranked: bool = True
+
+
+def on_numpy(build: Callable[..., Any], gradients: Gradients) -> Runner:
+    params, stream = [np.zeros_like(grad) for grad in gradients[0]], itertools.cycle(gradients)
+    optimizer = build(params)
+    return Runner(lambda: optimizer.step(next(stream)), lambda: params)
+
+
+def on_torch(build: Callable[..., Any], gradients: Gradients) -> Runner:
+    stream = itertools.cycle([list(map(torch.tensor, grads)) for grads in gradients])
+    params = [torch.nn.Parameter(torch.tensor(0 * grad)) for grad in gradients[0]]
+    optimizer = build(params)
+
+    def step() -> None:
+        for param, grad in zip(params, next(stream), strict=True):
+            param.grad = grad
+        optimizer.step()
+
+    return Runner(step, lambda: [param.detach() for param in params])
+
+
+def on_jax(transformation: optax.GradientTransformation, gradients: Gradients) -> Runner:
+    precision = partial(jax.enable_x64, gradients[0][0].dtype == np.float64)
+    with precision():
+        stream = itertools.cycle(jax.device_put(gradients))
+        params = jax.device_put([0 * grad for grad in gradients[0]])
+        held = [params, transformation.init(params)]
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def advance(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = transformation.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def step() -> None:
+        with precision():
+            held[:] = advance(*held, next(stream))
+        held[0][-1].block_until_ready()
+
+    return Runner(step, lambda: held[0])
+
+
+def ours(algorithm: str, dtype: str) -> dict[str, Contender]:
+    options = OPTIONS[algorithm] | {"state_dtype": dtype}
+    classes = [getattr(adapter, algorithm) for adapter in (our_numpy, our_torch)]
+    for_numpy, for_torch = (partial(of, lr=LR, betas=BETAS, **options) for of in classes)
+    for_jax = getattr(our_jax, algorithm.lower())(LR, *BETAS, **options)
+    return {
+        "NumPy": Contender(partial(on_numpy, for_numpy)),
+        "Torch": Contender(partial(on_torch, for_torch)),
+        "JAX": Contender(partial(on_jax, for_jax)),
+    }
+
+
+def peers(algorithm: str, dtype: str) -> dict[str, Contender]:
+    if algorithm == "SOAP":
+        soap = partial(pytorch_optimizer.SOAP, lr=LR, betas=BETAS, weight_decay=0.0)
+        found = {"pytorch-optimizer": Contender(partial(on_torch, soap))}
+    else:
+        muon = optax.contrib.muon(LR, beta=BETAS[0], nesterov=False, consistent_rms=0.2)
+        rounded = partial(
+            torch.optim.Muon,
+            lr=LR,
+            momentum=BETAS[0],
+            nesterov=False,
+            weight_decay=0.0,
+            adjust_lr_fn="match_rms_adamw",
+        )
+        found = {
+            "optax": Contender(partial(on_jax, muon)),
+            "torch.optim (bfloat16)": Contender(partial(on_torch, rounded), 0.15, ranked=False),
+        }
+    if importlib.util.find_spec("distributed_shampoo"):
+        build = partial(meta, algorithm, getattr(torch, dtype))
+        found["Meta"] = Contender(partial(on_torch, build), None if algorithm == "SOAP" else 1e-3)
+    return found
+
+
+def meta(algorithm: str, dtype: torch.dtype, params: list[torch.Tensor]) -> Any:
+    import distributed_shampoo as peer
+
+    if algorithm == "SOAP":
+        config = peer.EigenvalueCorrectedShampooPreconditionerConfig(
+            amortized_computation_config=peer.QREigendecompositionConfig(),
+            ignored_basis_change_dims={1: [0]},
+            factor_matrix_dtype=dtype,
+            factor_matrix_eigenvectors_dtype=dtype,
+            corrected_eigenvalues_dtype=dtype,
+        )
+    else:
+        iteration = peer.NewtonSchulzOrthogonalizationConfig(
+            scale_by_dims_fn=lambda m, n: 0.2 * math.sqrt(max(m, n))
+        )
+        config = peer.SpectralDescentPreconditionerConfig(orthogonalization_config=iteration)
+    return peer.DistributedShampoo(
+        params,
+        lr=LR,
+        betas=BETAS,
+        epsilon=1e-8,
+        max_preconditioner_dim=math.inf,
+        precondition_frequency=EVERY if algorithm == "SOAP" else 1,
+        distributed_config=peer.SingleDeviceDistributedConfig(
+            target_parameter_dimensionality=math.inf
+        ),
+        preconditioner_config=config,
+    )
+
+
+def gradients_for(algorithm: str, workload: Workload, dtype: str) -> Gradients:
+    """Not every peer cuts blocks or folds tensors, so all get the shapes ready made."""
+    shapes: list[Shape] = []
+    for shape in workload.shapes:
+        if algorithm == "SOAP":
+            block = tuple(min(size, workload.block_size) for size in shape)
+            shapes += [block] * (math.prod(shape) // math.prod(block))
+        elif len(shape) > 1:
+            shapes.append((shape[0], math.prod(shape[1:])))
+    drawn = workload._replace(shapes=shapes).gradients()
+    return [[grad.astype(dtype) for grad in grads] for grads in drawn]
+
+
+def verify(algorithm: str, contenders: dict[str, Contender], dtype: str) -> None:
+    """SOAP's factors have full rank here, since peers leave a null space's basis to the solver."""
+    shapes = [(6, 6), (4, 3, 3), (5,)] if algorithm == "SOAP" else [(6, 6), (12, 4), (4, 12)]
+    gradients, moved = gradients_for(algorithm, Workload("small", shapes, 12), dtype), {}
+    for name, contender in contenders.items():
+        runner = contender.start(gradients)
+        for _ in range(EVERY + 3):
+            runner.step()
+        moved[name] = np.concatenate([np.ravel(param) for param in runner.params()])
+        error = np.linalg.norm(moved[name] - moved["NumPy"]) / np.linalg.norm(moved["NumPy"])
+        if contender.tolerance is not None and not error <= contender.tolerance:
+            raise SystemExit(f"{name}'s {algorithm} differs from ours by {error:.1e} in {dtype}")
+
+
+def compare(algorithm: str, dtype: str, workloads: list[str], rounds: int) -> str:
+    mine, theirs = ours(algorithm, dtype), peers(algorithm, dtype)
+    verify(algorithm, mine | theirs, dtype)
+    cycle, rows = EVERY if algorithm == "SOAP" else 1, []
+    speedups: dict[str, list[float]] = {name: [] for name in mine}
+    for workload in workloads:
+        gradients = gradients_for(algorithm, by_name(workload), dtype)
+        steps = {name: each.start(gradients).step for name, each in (mine | theirs).items()}
+        for step in [*steps.values()] * 2:  # Past compilation, and SOAP's first step.
+            step()
+        times = interleave(steps, cycle, rounds)
+        fastest = min((name for name in theirs if theirs[name].ranked), key=times.__getitem__)
+        for name in mine:
+            speedups[name].append(times[fastest].median / times[name].median)
+        rows.append(
+            [workload, *times.values(), fastest, *(f"{s[-1]:.1f}×" for s in speedups.values())]
+        )
+    means = [f"**{statistics.geometric_mean(found):.1f}×**" for found in speedups.values()]
+    rows.append(["geometric mean", *[""] * (len(mine | theirs) + 1), *means])
+    header = [f"{algorithm}, {dtype}, ms", *mine, *theirs, "fastest peer", *mine]
+    return table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--algorithms", nargs="+", choices=list(OPTIONS), default=list(OPTIONS))
+    dtypes = ["float64", "float32"]
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
+    parser.add_argument("--workloads", nargs="+", help="matrix, conv or WIDTHxLAYERS")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if not importlib.util.find_spec("distributed_shampoo"):
+        print("Meta's distributed_shampoo is not importable, so it is left out.\n")
+    for algorithm, dtype in itertools.product(args.algorithms, args.dtypes):
+        workloads = args.workloads or WORKLOADS[algorithm]
+        print(compare(algorithm, dtype, workloads, args.rounds), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
