@@ -1,0 +1,62 @@
+"""The optimizers, and the settings that the search may choose among."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from shampoo_ref.adapters import torch as ours
+
+Settings = dict[str, Any]
+
+BASELINE = "AdamW"
+
+# The search moves between neighbours on each scale.
+SCALES: Mapping[str, tuple[float, ...]] = {
+    "lr": tuple(0.01 * 2.0**power for power in range(-6, 7)),
+    "exponents": (0.25, 0.5),
+    "beta1": (0.4, 0.6, 0.8, 0.9, 0.95, 0.98),
+    "diagonal_lr": tuple(0.01 * 4.0**power for power in range(-3, 4)),
+    "warmup": (0.01, 0.03, 0.1, 0.25, 0.5),
+    "beta2": (0.6, 0.8, 0.9, 0.95, 0.99, 0.999),
+    "weight_decay": (0.0, 0.01, 0.1, 0.3, 1.0),
+    "eps": (1e-15, 1e-12, 1e-9, 1e-6),
+}
+
+_START = {
+    "lr": 0.01,
+    "beta1": 0.9,
+    "diagonal_lr": 0.01,
+    "warmup": 0.1,
+    "beta2": 0.95,
+    "weight_decay": 0.1,
+}
+
+
+class Contender(NamedTuple):
+    """The options that are never tuned, and where the search starts for the others."""
+
+    fixed: Settings
+    start: Settings
+
+
+_STALE = {"merge": "first", "refresh_every": 10}
+_GRAFTED = _STALE | {"graft": "adam", "bias_correction": True}
+
+CONTENDERS = {
+    BASELINE: Contender({"fused": True}, _START),
+    "AdamWShampoo": Contender(_GRAFTED, _START | {"exponents": 0.25, "eps": 1e-12}),
+    "SOAP": Contender(_STALE, _START),
+    # Its factors start at I. With β = 0.95, forgetting that would take half of a run.
+    "KLShampoo": Contender(_GRAFTED, _START | {"beta2": 0.8}),
+    "Muon": Contender({"merge": "first"}, _START),
+}
+
+
+def build(name: str, model: torch.nn.Module, settings: Settings) -> torch.optim.Optimizer:
+    """Embeddings, biases and norms take AdamW's step, at their own rate and with no decay."""
+    options = CONTENDERS[name].fixed | settings
+    del options["warmup"]
+    options["betas"] = options.pop("beta1"), options.pop("beta2")
+    groups = ours.mixed_groups(model, lr=options.pop("diagonal_lr"), weight_decay=0.0)
+    return (torch.optim.AdamW if name == BASELINE else getattr(ours, name))(groups, **options)

@@ -1,0 +1,110 @@
+"""Two small tasks on real data, each split three ways."""
+
+import functools
+import gzip
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+CONTEXT = 32
+CHARACTERS = 96  # Printable ASCII, and the newline.
+
+Examples = tuple[Tensor, Tensor]
+
+
+class Task(NamedTuple):
+    """`splits` gives the inputs and labels of "train", "tune" and "test". `steps` is AdamW's."""
+
+    model: Callable[[], nn.Module]
+    splits: Callable[[], dict[str, Examples]]
+    batch_size: int
+    steps: int
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int = 64, heads: int = 2, depth: int = 2) -> None:
+        super().__init__()
+        self.characters = nn.Embedding(CHARACTERS, width)
+        self.positions = nn.Embedding(CONTEXT, width)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, CHARACTERS))
+        for embedding in (self.characters, self.positions):
+            nn.init.normal_(embedding.weight, std=width**-0.5)
+
+    def forward(self, text: Tensor) -> Tensor:
+        return self.head(self.blocks(self.characters(text) + self.positions.weight))
+
+
+def conv_net() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 4, stride=2), nn.GELU()),
+        *(nn.Conv2d(16, 24, 3, stride=2), nn.GELU()),
+        *(nn.Conv2d(24, 24, 2, stride=2), nn.GELU()),
+        *(nn.Flatten(), nn.Linear(216, 64), nn.GELU(), nn.Linear(64, 10)),
+    )
+
+
+@functools.cache
+def king_james_bible() -> dict[str, Examples]:
+    """Windows that do not overlap, dealt out at random."""
+    if not shutil.which("bible"):
+        raise SystemExit("The text task needs Debian's package: apt install bible-kjv")
+    verses = subprocess.check_output(["bible", "-f", "gen1:1-rev22:21"]).splitlines()
+    text = b"\n".join(verse.partition(b" ")[2] for verse in verses)
+    codes = torch.tensor(np.frombuffer(text, np.uint8)).long().sub(31).clamp(min=0)
+    windows = codes.unfold(0, CONTEXT + 1, CONTEXT + 1)
+    windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
+    parts = {"tune": windows[:1000], "test": windows[1000:2000], "train": windows[2000:]}
+    return {name: (part[:, :-1], part[:, 1:]) for name, part in parts.items()}
+
+
+@functools.cache
+def fashion_mnist() -> dict[str, Examples]:
+    """The last 10,000 training images are held out for tuning."""
+    if not FASHION_MNIST.is_dir():
+        raise SystemExit("The image task needs Debian's package: apt install dataset-fashion-mnist")
+    images, labels = _labelled_images("train")
+    return {
+        "train": (images[:50_000], labels[:50_000]),
+        "tune": (images[50_000:], labels[50_000:]),
+        "test": _labelled_images("t10k"),
+    }
+
+
+def _labelled_images(prefix: str) -> Examples:
+    def read(name: str, header: int) -> Tensor:
+        packed = (FASHION_MNIST / f"{prefix}-{name}-ubyte.gz").read_bytes()
+        return torch.tensor(np.frombuffer(gzip.decompress(packed), np.uint8, offset=header))
+
+    pixels = read("images-idx3", 16).reshape(-1, 1, 28, 28) / 255
+    return (pixels - 0.286) / 0.353, read("labels-idx1", 8).long()  # The training set's moments.
+
+
+TASKS = {
+    "text": Task(Transformer, king_james_bible, batch_size=32, steps=500),
+    "images": Task(conv_net, fashion_mnist, batch_size=128, steps=500),
+}
