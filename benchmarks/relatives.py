@@ -7,6 +7,7 @@ importable are named and left out.
 import argparse
 import importlib.util
 import itertools
+import logging
 import math
 import statistics
 from collections.abc import Callable
@@ -28,10 +29,9 @@ from shampoo_ref.adapters import torch as our_torch
 LR, BETAS, EVERY = 2.0**-6, (0.875, 0.9375), 10
 # optax corrects the bias of Nesterov's two terms apart, so only plain momentum is the same.
 OPTIONS = {"SOAP": {"refresh_every": EVERY}, "Muon": {"nesterov": False, "scale": "adamw"}}
-WORKLOADS = {
-    "SOAP": ["matrix", "32x8", "conv", "128x4", "256x2"],
-    "Muon": ["matrix", "32x8", "conv", "128x4", "256x2", "512x1"],
-}
+WORKLOADS = ["matrix", "32x8", "conv", "128x4", "256x1"]
+# SOAP has no peer in JAX, and takes long to compile, so `--backends` must ask for it.
+BACKENDS = {"SOAP": ["NumPy", "Torch"], "Muon": ["NumPy", "Torch", "JAX"]}
 
 Gradients = list[list[np.ndarray]]
 
@@ -116,10 +116,9 @@ def peers(algorithm: str, dtype: str) -> dict[str, Contender]:
             weight_decay=0.0,
             adjust_lr_fn="match_rms_adamw",
         )
-        found = {
-            "optax": Contender(partial(on_jax, muon)),
-            "torch.optim (bfloat16)": Contender(partial(on_torch, rounded), 0.15, ranked=False),
-        }
+        found = {"optax": Contender(partial(on_jax, muon))}
+        if dtype == "float32":
+            found["torch.optim (bfloat16)"] = Contender(partial(on_torch, rounded), 0.15, False)
     if importlib.util.find_spec("distributed_shampoo"):
         build = partial(meta, algorithm, getattr(torch, dtype))
         found["Meta"] = Contender(partial(on_torch, build), None if algorithm == "SOAP" else 1e-3)
@@ -129,6 +128,7 @@ def peers(algorithm: str, dtype: str) -> dict[str, Contender]:
 def meta(algorithm: str, dtype: torch.dtype, params: list[torch.Tensor]) -> Any:
     import distributed_shampoo as peer
 
+    logging.getLogger(peer.__name__).setLevel(logging.ERROR)  # It lists the options it ignores.
     if algorithm == "SOAP":
         config = peer.EigenvalueCorrectedShampooPreconditionerConfig(
             amortized_computation_config=peer.QREigendecompositionConfig(),
@@ -183,9 +183,12 @@ def verify(algorithm: str, contenders: dict[str, Contender], dtype: str) -> None
             raise SystemExit(f"{name}'s {algorithm} differs from ours by {error:.1e} in {dtype}")
 
 
-def compare(algorithm: str, dtype: str, workloads: list[str], rounds: int) -> str:
+def compare(
+    algorithm: str, dtype: str, backends: list[str], workloads: list[str], rounds: int
+) -> str:
     mine, theirs = ours(algorithm, dtype), peers(algorithm, dtype)
-    verify(algorithm, mine | theirs, dtype)
+    mine, reference = {name: mine[name] for name in backends}, {"NumPy": mine["NumPy"]}
+    verify(algorithm, reference | mine | theirs, dtype)
     cycle, rows = EVERY if algorithm == "SOAP" else 1, []
     speedups: dict[str, list[float]] = {name: [] for name in mine}
     for workload in workloads:
@@ -202,7 +205,8 @@ def compare(algorithm: str, dtype: str, workloads: list[str], rounds: int) -> st
         )
     means = [f"**{statistics.geometric_mean(found):.1f}×**" for found in speedups.values()]
     rows.append(["geometric mean", *[""] * (len(mine | theirs) + 1), *means])
-    header = [f"{algorithm}, {dtype}, ms", *mine, *theirs, "fastest peer", *mine]
+    header = [f"{algorithm}, {dtype}, ms", *mine, *theirs, "fastest peer"]
+    header += [f"{name} speed-up" for name in mine]
     return table(header, rows)
 
 
@@ -211,14 +215,18 @@ def main() -> None:
     parser.add_argument("--algorithms", nargs="+", choices=list(OPTIONS), default=list(OPTIONS))
     dtypes = ["float64", "float32"]
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
-    parser.add_argument("--workloads", nargs="+", help="matrix, conv or WIDTHxLAYERS")
+    parser.add_argument(
+        "--workloads", nargs="+", default=WORKLOADS, help="matrix, conv or WIDTHxLAYERS"
+    )
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS["Muon"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if not importlib.util.find_spec("distributed_shampoo"):
         print("Meta's distributed_shampoo is not importable, so it is left out.\n")
     for algorithm, dtype in itertools.product(args.algorithms, args.dtypes):
-        workloads = args.workloads or WORKLOADS[algorithm]
-        print(compare(algorithm, dtype, workloads, args.rounds), end="\n\n", flush=True)
+        backends = args.backends or BACKENDS[algorithm]
+        results = compare(algorithm, dtype, backends, args.workloads, args.rounds)
+        print(results, end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -48,11 +48,19 @@ class Inputs(NamedTuple):
         return Inputs(self.param, self.grads * (1 + size * noise))
 
 
+Runner = Callable[[Method, Inputs], Run]
+
+
 def runners(
     names: Sequence[str] | None,
-) -> tuple[dict[str, Callable[[Method, Inputs], Run]], dict[str, str]]:
+) -> tuple[dict[str, Runner], dict[str, str]]:
     """The named backends, or else those that are installed, and why the others are left out."""
-    known = {"strict": _on_strict, "torch": _on_torch, "jax": _on_jax, "cupy": _on_cupy}
+    known: dict[str, Runner] = {
+        "strict": _on_strict,
+        "torch": _on_torch,
+        "jax": _on_jax,
+        "cupy": _on_cupy,
+    }
     if names is not None:
         if not names or not set(names) <= known.keys():
             raise ValueError(f"backends must be a list of some of {list(known)}; got {names!r}")

@@ -1,6 +1,6 @@
 """Check that a variant keeps the stages' contract, and takes the same steps on every backend."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +56,7 @@ def check_variant(
 
 
 def _check_shape(
-    method: Method, inputs: Inputs, runners: dict[str, Callable[[Method, Inputs], Run]]
+    method: Method, inputs: Inputs, runners: dict[str, tracing.Runner]
 ) -> dict[str, float]:
     reference = tracing.on_numpy(method, inputs)
     _require_finite(method, inputs, reference)

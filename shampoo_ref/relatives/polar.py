@@ -49,7 +49,7 @@ def _multiplier(step: Step, gram: Array, iterations: int, h: Array, d: Array) ->
     backend = step.backend
     product = polynomial = backend.gram(gram + h) + d
     for _ in range(iterations - 1):
-        gram = backend.matmul(backend.matmul(polynomial, gram), polynomial.mT)
+        gram = backend.matmul(backend.gram(polynomial), gram)  # PBP, since they commute.
         polynomial = backend.gram(gram + h) + d
         product = backend.matmul(polynomial, product)
     return product

@@ -23,8 +23,8 @@ def oracle(ar: Arithmetic, block: Block) -> Exact:
 def _adamw(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
     theta, beta = options["betas"]
     eps = options.get("graft_eps", 1e-8) if block.algorithm == "kl_shampoo" else options["eps"]
-    mean = _average(block, "momentum", block.grad, theta) / (1 - theta**block.k)
-    squares = _average(block, "squares", block.grad**2, beta) / (1 - beta**block.k)
+    mean = _average(block, "momentum", block.grad, theta) / _correction(ar, theta, block.k)
+    squares = _average(block, "squares", block.grad**2, beta) / _correction(ar, beta, block.k)
     direction: Exact = mean / (_sqrt(squares) + eps)
     return direction
 
@@ -55,7 +55,7 @@ def _soap(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
     eps = max(options["eps"], _floor(ar) * spread.max())
     if eps > options["eps"]:
         ar.rules.add("rank_rule")
-    correction = mp.sqrt(1 - beta**t) / (1 - theta**t)
+    correction = mp.sqrt(_correction(ar, beta, t)) / _correction(ar, theta, t)
     direction = rotate(momentum / (spread + eps) * correction, inwards=False)
     if t % options.get("refresh_every", 10) == 0:
         plain_momentum = rotate(momentum, inwards=False)
@@ -129,7 +129,7 @@ def _kl_shampoo(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
     nesterov = options.get("nesterov", False)
     signal = _signal(block, options["betas"][0], nesterov)
     if options.get("bias_correction"):
-        signal = signal / (1 - options["betas"][0] ** (k + nesterov))
+        signal = signal / _correction(ar, options["betas"][0], k + nesterov)
     direction = whiten(signal)
     if every > 1 and refreshes:
         state["refresh_norm"] = exact(norm(direction))
@@ -168,6 +168,10 @@ def _signal(block: Block, theta: Any, nesterov: bool) -> Exact:
 def _average(block: Block, name: str, new: Exact, decay: Any) -> Exact:
     block.state[name] = block.state.get(name, zeros(*new.shape)) * decay + new * (1 - decay)
     return block.state[name]
+
+
+def _correction(ar: Arithmetic, decay: Any, k: int) -> Any:
+    return 1 - ar.stored(exact(decay**k)).item()
 
 
 def _sqrt(array: Exact) -> Exact:
