@@ -93,8 +93,13 @@ def test_soap_follows_the_polar_factor_of_a_constant_gradient(rank, scale, toler
     assert_close(later, [-LR * left[:, :rank] @ right[:rank]] * 7, tolerance)
 
 
+def test_soap_refuses_a_nan_even_where_its_first_step_ignores_the_gradient():
+    with pytest.raises(sr.NonFiniteError):
+        updates(SOAP, [np.array([1.0, np.nan])])
+
+
 def test_soap_does_not_depend_on_a_solvers_choice_in_a_null_space():
-    """Unpinned, the last bits of these gradients change the updates by tens of percent."""
+    """The long axis's factor is singular on the first refreshes too."""
     grads = gradients((12, 2), 8)
     expected = updates(SOAP, grads, refresh_every=2)
     assert_close(updates(SOAP, grads * (1 + 3e-16), refresh_every=2), expected, 1e-3)
