@@ -62,7 +62,7 @@ class Drafter:
     def step(
         self, name: str, about: str, shape: Sequence[int] = (), k: int = 4, **keywords: Any
     ) -> Draft:
-        """The last of `k` steps, from the state that the others leave. Takes what `trajectory` does."""
+        """The last of a `trajectory` of `k` steps, from the state that the others leave."""
         whole = self.trajectory(name, about, shape, k, **keywords).case
         case = self._case("step", name, whole.options, param=whole.param, gradients=whole.gradients)
         return Draft(case, about, self.profiles, warm_up=len(whole.gradients) - 1)

@@ -1,4 +1,4 @@
-"""The base of each family's plain NumPy port. Its methods are small, so a wrong port overrides one."""
+"""The base of each family's plain NumPy port. A wrong port overrides one small method."""
 
 import abc
 import itertools

@@ -61,6 +61,9 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 class Port(abc.ABC):
     """An implementation under test. Whatever opens one closes it: the runner does not."""
 
+    # Whether `answer` may run on several threads at once, one for each profile.
+    concurrent = False
+
     @abc.abstractmethod
     def capabilities(self) -> Capabilities:
         """Raise `Unavailable` if the port cannot run here, or `PortError` if it is broken."""

@@ -1,13 +1,16 @@
 """Run vectors through a port."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shampoo_ref.conformance.diagnosis import diagnose
 from shampoo_ref.conformance.model import PROFILES, Profile, Vector
 from shampoo_ref.conformance.port import Port, Unavailable
 from shampoo_ref.conformance.results import PortReport, Result
-from shampoo_ref.conformance.trial import describe, try_case
+from shampoo_ref.conformance.trial import Trial, describe, try_case
 from shampoo_ref.conformance.vectors import load_vectors
 
 
@@ -37,11 +40,12 @@ def check_port(
     chosen = load_vectors() if vectors is None else vectors
     work = [(vector, each) for vector in chosen for each in profiles if each in vector.tolerances]
     trials, message = [], ""
-    for vector, profile in track(work):
-        trials.append(try_case(port, vector, profile))
-        if trials[-1].stopped:
-            message = f"the port stopped, and {len(work) - len(trials)} cases were not asked"
-            break
+    with _scheduled(port, work) as jobs:
+        for job in track(jobs):
+            trials.append(job())
+            if trials[-1].stopped:
+                message = f"the port stopped, and {len(work) - len(trials)} cases were not asked"
+                break
     verdicts = {trial.result.verdict for trial in trials}
     if verdicts <= {"not covered"}:
         message = "no case was checked"
@@ -53,3 +57,18 @@ def check_port(
         results=[trial.result for trial in trials],
         diagnoses=diagnose(trials),
     )
+
+
+@contextlib.contextmanager
+def _scheduled(
+    port: Port, work: Sequence[tuple[Vector, Profile]]
+) -> Iterator[list[Callable[[], Trial]]]:
+    """A thread for each profile, since cases share compiled code only within one."""
+    if not port.concurrent:
+        yield [functools.partial(try_case, port, *item) for item in work]
+        return
+    with contextlib.ExitStack() as stack:
+        lanes = {profile: ThreadPoolExecutor(1) for profile in PROFILES}
+        for lane in lanes.values():
+            stack.callback(lane.shutdown, cancel_futures=True)
+        yield [lanes[each].submit(try_case, port, vector, each).result for vector, each in work]

@@ -1,4 +1,4 @@
-"""docs/specification.md: both Shampoos with every option, full-matrix AdaGrad, and the primitives."""
+"""Both Shampoos with every option, full-matrix AdaGrad, and the primitives."""
 
 from shampoo_ref.conformance.families.shampoo import digits, mistakes, option_mistakes
 from shampoo_ref.conformance.families.shampoo.cases import cases

@@ -56,7 +56,7 @@ class IgnoredPQ(PlainShampoo):
 
 
 class SwappedFactors(PlainShampoo):
-    """L and R swapped on a square matrix; expected L = GGᵀ on the left, and R = GᵀG on the right."""
+    """L and R swapped on a square matrix; expected GGᵀ on the left, and GᵀG on the right."""
 
     def accumulate(self, grad: Floats, axis: int) -> Floats:
         return super().accumulate(grad.T if grad.shape == (len(grad),) * 2 else grad, axis)
