@@ -1,12 +1,15 @@
 """A positive definite quadratic with ℓ₁ and a box: the program, and exact solves on its faces."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from shampoo_ref.aliases import Array
 from shampoo_ref.backend import Backend
 from shampoo_ref.composite.linear import factorize
 from shampoo_ref.composite.loop import iterate
 from shampoo_ref.composite.problem import clamp
+
+_PATIENCE = 3
 
 
 class Program(NamedTuple):
@@ -53,6 +56,12 @@ class Face(NamedTuple):
 class _Pivoting(NamedTuple):
     face: Face
     changes: Array  # How many entries the last pivot pinned or released.
+    allowance: Array  # The next pivot must make fewer changes than this.
+
+
+def side(xp: Any, point: Array) -> Array:
+    """The sign, with zero counted as positive so that it lies at the end of a piece."""
+    return xp.sign(point) + xp.astype(point == 0, point.dtype)
 
 
 def face_at(program: Program, point: Array, gradient: Array, free: Array, slack: Array) -> Face:
@@ -86,9 +95,11 @@ def pivot(
         slope = solve(mask * point) if program.slopes else point
         new = Face(point, new.free & (point == best), new.sign, slope)
         changes = xp.sum(xp.astype(new.free != free, point.dtype), axis=2, keepdims=True)
-        more = (changes < state.changes) & ((changes > 0) | program.refine)
-        return _Pivoting(new, changes), more
+        more = xp.where(
+            changes > 0, changes < state.allowance, program.refine & (state.changes > 0)
+        )
+        return _Pivoting(new, changes, xp.minimum(state.allowance - 1, changes + _PATIENCE)), more
 
-    start = _Pivoting(face, xp.full_like(slack, face.point.shape[2] + 1))
-    end, _ = iterate(backend, advance, start, active, limit)
+    plenty = xp.full_like(slack, math.inf)
+    end, _ = iterate(backend, advance, _Pivoting(face, plenty, plenty), active, limit)
     return end.face, end.changes == 0

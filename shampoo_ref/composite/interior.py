@@ -4,10 +4,10 @@ With t ≥ |y| in place of ℓ₁, each entry has four slacks: t + y, t − y, y
 They and their multipliers are shaped (blocks, 4, d).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shampoo_ref.aliases import Array
-from shampoo_ref.composite.faces import Face, Program
+from shampoo_ref.composite.faces import Face, Program, side
 from shampoo_ref.composite.linear import factorize
 from shampoo_ref.composite.loop import iterate, select
 from shampoo_ref.composite.problem import clamp
@@ -68,14 +68,15 @@ def follow(program: Program, path: Path, active: Array, limit: int) -> tuple[Pat
         goal = fall * fall * fall * gap / (4 * size)
         move, d_slacks, d_multipliers, rate = newton((goal - d_slacks * d_multipliers) / slacks)
         length = 1 / xp.maximum(rate / _TO_THE_BOUNDARY, xp.ones_like(rate))
-        slacks, multipliers = slacks + length * d_slacks, multipliers + length * d_multipliers
+        point, multipliers = point + length * move, multipliers + length * d_multipliers
+        slacks = _realigned(xp, slacks + length * d_slacks, point)
 
         # The barrier stiffens without limit on a pinned entry, and fades on a free one.
         stiffness = _stiffness(multipliers / slacks)
         free = (stiffness < path.stiffness) | (stiffness < program.weakest)
         changes = xp.sum(xp.astype(free != path.free, point.dtype), axis=2, keepdims=True)
         more = changes > size // 100
-        return Path(point + length * move, slacks, multipliers, stiffness, free), more
+        return Path(point, slacks, multipliers, stiffness, free), more
 
     path, _ = iterate(backend, advance, path, active, limit)
     return path, _face(program, path)
@@ -84,6 +85,16 @@ def follow(program: Program, path: Path, active: Array, limit: int) -> tuple[Pat
 def _weight(program: Program) -> Array:
     """κ, kept positive so that t has a finite optimum."""
     return program.weight + program.backend.xp.finfo(program.weight.dtype).eps ** 1.5
+
+
+def _realigned(xp: Any, slacks: Array, point: Array) -> Array:
+    """A tiny κ starts with a huge t, so that t + y and t − y lose y's digits. Put them back."""
+    pair = slacks[:, :2, :]
+    cap = xp.sum(pair, axis=1, keepdims=True) / 2
+    pair = xp.where(
+        cap > 2 * xp.abs(point) + 1, xp.concat([cap + point, cap - point], axis=1), pair
+    )
+    return xp.concat([pair, slacks[:, 2:, :]], axis=1)
 
 
 def _stiffness(ratios: Array) -> Array:
@@ -95,13 +106,13 @@ def _start(program: Program) -> Path:
     """A point well inside the box, which is made finite, and given a width where it has none."""
     xp, weight = program.backend.xp, _weight(program)
     one, u = xp.ones_like(weight), xp.finfo(weight.dtype).eps
-    lower = xp.maximum(program.lower, -one * u**-0.5)
-    width = xp.maximum(xp.minimum(program.upper, one * u**-0.5) - lower, one * u)
-    margin = xp.minimum(width / 2, one)
-    above_lower = clamp(xp, -lower, margin, width - margin)
-    point = lower + above_lower
+    far = one * u**-0.5
+    lower = xp.maximum(program.lower, -far)
+    upper = xp.maximum(xp.minimum(program.upper, far), lower + 8 * u)
+    margin = xp.minimum((upper - lower) / 2, one)
+    point = clamp(xp, one * 0, lower + margin, upper - margin)
     cap = xp.abs(point) + 2 * _FIRST_GAP / weight
-    slacks = xp.concat([cap + point, cap - point, above_lower, width - above_lower], axis=1)
+    slacks = xp.concat([cap + point, cap - point, point - lower, upper - point], axis=1)
     halves = xp.broadcast_to(weight / 2, point.shape)
     multipliers = xp.concat([halves, halves, _FIRST_GAP / slacks[:, 2:, :]], axis=1)
     return Path(point, slacks, multipliers, _stiffness(multipliers / slacks), point != point)
@@ -111,7 +122,7 @@ def _face(program: Program, path: Path) -> Face:
     """Move each pinned entry to the nearer end of its piece."""
     xp = program.backend.xp
     point = clamp(xp, path.point, program.lower, program.upper)
-    sign = xp.sign(point)
+    sign = side(xp, point)
     low, high = program.piece(sign)
     end = xp.where(point - low < high - point, low, high)
     free = path.free | xp.isinf(end)

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from shampoo_ref.aliases import Array
-from shampoo_ref.composite.faces import Face, Program, face_at
+from shampoo_ref.composite.faces import Face, Program, face_at, side
 from shampoo_ref.composite.fixed_ridge import find_face, tie_share
 from shampoo_ref.composite.loop import iterate
 from shampoo_ref.composite.problem import Problem, clamp, largest, nonzero
@@ -97,6 +97,6 @@ def _first_face(problem: Problem, program: Program, ridge: Array) -> Face:
     """In a run, the last step's zeros and bounds are mostly this step's too."""
     xp = problem.xp
     point = clamp(xp, problem.start, program.lower, program.upper)
-    low, high = program.piece(xp.sign(point) + xp.astype(point == 0, point.dtype))
+    low, high = program.piece(side(xp, point))
     gradient = program.gradient(point) + ridge * point
     return face_at(program, point, gradient, (low < point) & (point < high), ridge * 0)

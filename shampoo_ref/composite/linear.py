@@ -25,8 +25,10 @@ def factorize(backend: Backend, matrices: Array) -> Callable[[Array], Array]:
     for first in range(0, size, width):
         height = min(width, size - first)
         panel = matrices[:, first : first + height, first:] - above[:, :, :height].mT @ above
-        inverse = _inverse_cholesky(backend, panel[:, :, :height])
+        lower, inverse = _cholesky(backend, panel[:, :, :height])
         right = inverse @ panel[:, :, height:]
+        # An explicit inverse leaves a residual that could make the next panel indefinite.
+        right = right + inverse @ (panel[:, :, height:] - lower @ right)
         panels.append((inverse, right))
         above = xp.concat([above[:, :, height:], right], axis=1)
 
@@ -42,10 +44,12 @@ def factorize(backend: Backend, matrices: Array) -> Callable[[Array], Array]:
     return solve
 
 
-def _inverse_cholesky(backend: Backend, matrices: Array) -> Array:
+def _cholesky(backend: Backend, matrices: Array) -> tuple[Array, Array]:
+    """The lower triangular factor, and its inverse."""
     linalg = backend.xp.linalg
     try:
+        lower = backend.batched(linalg.cholesky, matrices)
         # Inverting the upper triangle takes no pivots, so its inverse stays triangular.
-        return backend.batched(lambda each: linalg.inv(linalg.cholesky(each).mT).mT, matrices)
+        return lower, backend.batched(linalg.inv, lower.mT).mT
     except backend.solver_errors:
-        return matrices * math.nan
+        return matrices * math.nan, matrices * math.nan

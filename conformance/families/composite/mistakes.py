@@ -14,7 +14,7 @@ def _euclidean(like: Floats) -> Metric:
 
 
 class EuclideanProx(PlainComposite):
-    """the plain step, and then the Euclidean prox or projection; expected the prox in H's metric."""
+    """the plain step and then the Euclidean prox or projection; expected the prox in H's metric."""
 
     def composite(self, metric: Metric, target: Floats) -> Floats:
         return super().composite(_euclidean(target), target)
@@ -35,7 +35,7 @@ class ProxInSquaredMetric(PlainComposite):
 
 
 class ProjectedAfterPenalty(PlainComposite):
-    """the penalised step, and then a clip or a rescaling; expected one minimisation over the set."""
+    """the penalised step and then a clip or a rescaling; expected one minimisation over the set."""
 
     def composite(self, metric: Metric, target: Floats) -> Floats:
         penalty: dict[str, Any] = {n: v for n, v in self.options.items() if n in PENALTIES}
