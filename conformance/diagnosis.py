@@ -69,7 +69,7 @@ def diagnose(trials: Sequence[Trial]) -> list[Diagnosis]:
     for trial in trials:
         if trial.outputs:
             by_family[_families().get(trial.result.id)].append(trial)
-    blamed = {}
+    blamed: dict[int, type[PlainPort]] = {}
     for family, compared in by_family.items():
         if family and any(map(_is_wrong, compared)):
             blamed |= _blame([_Suspect(each) for each in load_family(family).mistakes], compared)

@@ -36,6 +36,9 @@ class Drafter:
     options: dict[str, Any]
     profiles: tuple[Profile, ...] = ("float64", "float32")
 
+    def only(self, *profiles: Profile) -> "Drafter":
+        return dataclasses.replace(self, profiles=profiles)
+
     def random(self, name: str, *shape: int) -> Floats:
         """Standard normal numbers that float32 holds exactly."""
         key = zlib.crc32(f"{self.algorithm}/{name}".encode())

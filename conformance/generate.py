@@ -81,4 +81,4 @@ def _is_unchanged(
         return True
     ar = Arithmetic(profile)
     error = worst_error(expected_of(family, case, ar), expected)
-    return ar.rules == reference.rules and error <= np.finfo(np.float64).eps
+    return ar.rules == reference.rules and error <= 2**-52

@@ -1,16 +1,17 @@
 """The report for a terminal. A port's text is never read as markup."""
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from shampoo_ref.conformance.model import PROFILES
-from shampoo_ref.conformance.results import PortReport, Report, Result
+from shampoo_ref.conformance.results import PortReport, Report, Result, Verdict
 
 _STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow"}
 _REASONS_SHOWN = 6
@@ -18,27 +19,22 @@ _REASONS_SHOWN = 6
 
 def show(report: Report, console: Console) -> None:
     console.print(_table(report.ports))
+    console.line()
     for port in report.ports:
         title = _text(f"{port.name} {port.version}".strip() + ": ", "bold")
-        console.print(title + _text(port.verdict, _STYLES[port.verdict]) + _text(_tally(port)))
+        verdict = _text(port.verdict, _STYLES[port.verdict])
+        console.print(Text.assemble(title, verdict, _tally(port)))
         for note in _notes(port):
-            console.print(Padding(_text(note), (0, 0, 0, 2), expand=False))
+            # Unbroken, so that a log can be searched. The terminal wraps long lines.
+            console.print(_text(textwrap.indent(note, "  ")), soft_wrap=True)
 
 
 def _table(ports: Sequence[PortReport]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    table.caption = " "
-    for title in (
-        "backend",
-        "algorithm",
-        "profile",
-        "cases",
-        "worst error",
-        "tolerance",
-        "verdict",
-    ):
+    table.add_column("backend", overflow="fold")
+    for title in ("algorithm", "profile", "cases", "worst error", "tolerance", "verdict"):
         is_number = title in ("cases", "worst error", "tolerance")
-        table.add_column(title, justify="right" if is_number else "left", overflow="fold")
+        table.add_column(title, justify="right" if is_number else "left", no_wrap=True)
     for port in ports:
         rows = list(_rows(port.results)) or [["", "", "0", "", "", port.verdict]]
         for *cells, verdict in rows:
@@ -64,7 +60,7 @@ def _rows(results: Sequence[Result]) -> Iterator[list[str]]:
 
 def _tally(port: PortReport) -> str:
     counts = Counter(result.verdict for result in port.results)
-    listed = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())[::-1])
+    listed = ", ".join(f"{counts[each]} {each}" for each in get_args(Verdict) if counts[each])
     return f" ({listed})" if listed else ""
 
 

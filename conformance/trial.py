@@ -8,6 +8,8 @@ from shampoo_ref.conformance.model import Outputs, Profile, Vector
 from shampoo_ref.conformance.port import NotCovered, Port, PortError, PortStopped
 from shampoo_ref.conformance.results import Result
 
+_LARGEST_ERROR = 1e99  # JSON has no infinity.
+
 
 class Trial(NamedTuple):
     """`outputs` is None if the port gave nothing that could be compared."""
@@ -40,7 +42,8 @@ def try_case(port: Port, vector: Vector, profile: Profile) -> Trial:
         return Trial(vector, failed, stopped=isinstance(error, PortStopped))
 
     measured = errors(outputs, expected)
-    result = functools.partial(result, errors=[max(step.values()) for step in measured])
+    worst = [min(max(step.values()), _LARGEST_ERROR) for step in measured]
+    result = functools.partial(result, errors=worst)
     for k, step in enumerate(measured, case.steps_taken + 1):
         for name, size in step.items():
             if not size <= tolerance:

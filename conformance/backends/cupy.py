@@ -11,7 +11,8 @@ from shampoo_ref.conformance.port import Unavailable
 
 
 class CuPyPort(NumPyPort):
-    name, version, backend, classes = "cupy", cupy.__version__, adapter.Shampoo.backend, adapter
+    name, version, backend = "cupy", cupy.__version__, adapter.Shampoo.backend
+    classes = adapter
 
     def find_device(self, name: str | None) -> Any:
         if not (match := re.fullmatch(r"cuda(?::(\d+))?", name or "cuda")):

@@ -1,7 +1,7 @@
 """The NumPy adapter as a port."""
 
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from shampoo_ref.methods import Method
 
 class NumPyPort(BackendPort):
     name, version, backend = "numpy", np.__version__, adapter.Shampoo.backend
-    classes: ClassVar[ModuleType] = adapter
+    classes: ModuleType = adapter
 
     def find_device(self, name: str | None) -> Any:
         if name not in (None, "cpu"):

@@ -168,7 +168,7 @@ def _write(report: Report, arguments: argparse.Namespace) -> None:
     if arguments.json == "-":
         sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
     else:
-        terminal.show(report, Console())
+        terminal.show(report, Console(width=None if sys.stdout.isatty() else 120))
         if arguments.json:
             Path(arguments.json).write_bytes(msgspec.json.encode(report) + b"\n")
     if arguments.html:

@@ -9,11 +9,6 @@ import sys
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("families", nargs="*", metavar="FAMILY", help="by default, every family")
-    parser.add_argument(
-        "--changed",
-        action="store_true",
-        help="keep the vectors whose inputs are the same, as after adding a case",
-    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,14 +21,14 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     try:
         for name in arguments.families or family_names():
-            _regenerate(name, arguments.changed)
+            _regenerate(name)
     except (UnfitCase, ModuleNotFoundError) as error:
         print(error, file=sys.stderr)
         return 1
     return 0
 
 
-def _regenerate(name: str, only_changed: bool) -> None:
+def _regenerate(name: str) -> None:
     from rich.progress import track
 
     from shampoo_ref.conformance import vectors
@@ -42,11 +37,8 @@ def _regenerate(name: str, only_changed: bool) -> None:
     from shampoo_ref.conformance.model import FORMAT_VERSION, VectorFile
 
     family, path = load_family(name), vectors.path_of(name)
-    stored = vectors.load_vectors(name) if only_changed and path.exists() else []
-    made = []
-    for draft in track(list(family.cases(0)), name, transient=True):
-        kept = (old for old in stored if (old.case, old.about) == (draft.case, draft.about))
-        made.append(next(kept, None) or make_vector(family, draft))
+    drafts = track(list(family.cases(0)), name, transient=True)
+    made = [make_vector(family, draft) for draft in drafts]
     file = VectorFile(version=FORMAT_VERSION, family=name, credit=family.credit, vectors=made)
     path.write_bytes(vectors.encode(file))
     print(f"{path}: {len(made)} vectors, {path.stat().st_size / 1000:.0f} kB")

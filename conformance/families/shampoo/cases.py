@@ -3,20 +3,23 @@
 JAX compiles once for each shape and each set of static options, so most cases share a shape.
 """
 
-import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from shampoo_ref.conformance.drafts import Draft, Drafter, single
 from shampoo_ref.conformance.families.shampoo import digits
 from shampoo_ref.conformance.families.shampoo.option_cases import TALL, option_cases
-from shampoo_ref.conformance.model import PROFILES, Floats
+from shampoo_ref.conformance.model import PROFILES, Floats, Profile
 
 # Dyadic, so that a port with float32 hyperparameters holds them, and ε is large enough to matter.
 ADAMW = {"lr": 0.5, "betas": (0.75, 0.875), "eps": 0.125}
 CLASSIC = {"lr": 0.5, "eps": 0.25}
 ADAGRAD = {"lr": 0.5, "delta": 0.25}
+# Beside a singular value of 1: one near √(4u), and the last power of two below √c = u^(3/8).
+_NEAR_RIDGE: dict[Profile, float] = {"float64": 2.0**-25, "float32": 2.0**-10}
+_BELOW_CUTOFF: dict[Profile, float] = {"float64": 2.0**-20, "float32": 2.0**-9}
 
 
 def cases(seed: int) -> Iterator[Draft]:
@@ -25,12 +28,12 @@ def cases(seed: int) -> Iterator[Draft]:
     adagrad = Drafter("full_matrix_adagrad", seed, ADAGRAD)
     yield from _primitives(seed)
     for d in (adamw, classic):
-        yield from _tall(dataclasses.replace(d, profiles=PROFILES))
+        yield from _tall(d.only(*PROFILES))
         yield from _shapes(d)
         yield from _ridge_rule(d)
     yield from _momentum(adamw)
     yield from _sides(adamw)
-    yield from _adagrad(dataclasses.replace(adagrad, profiles=PROFILES))
+    yield from _adagrad(adagrad.only(*PROFILES))
     yield from _shapes(adagrad, ("wide", "vector", "scalar", "order-3"))
     yield from _rank_rule(adagrad)
     yield from option_cases(adamw, classic, adagrad)
@@ -69,7 +72,7 @@ def _primitives(seed: int) -> Iterator[Draft]:
         yield root.primitive(name, about, {"factor": factor}, exponent=exponent, eps=0.125)
     steep = {"factor": np.diag([4.0, 3.0, 2.0**-20, 2.0**-50, 0.0])}
     for profile in ("float64", "float32"):
-        yield dataclasses.replace(root, profiles=(profile,)).primitive(
+        yield root.only(profile).primitive(
             f"ridge-rule-{profile}", "4u‖A‖_F exceeds ε.", steep, exponent=0.25, eps=2.0**-80
         )
 
@@ -117,9 +120,9 @@ def _shapes(d: Drafter, only: tuple[str, ...] = ()) -> Iterator[Draft]:
 def _ridge_rule(d: Drafter) -> Iterator[Draft]:
     """Diagonal factors, since in any other the rule acts on eigenvalues that are rounding noise."""
     about = "Each factor's ridge is 4u‖A‖_F, and one eigenvalue is near it."
-    for profile, weak in [("float64", 2.0**-25), ("float32", 2.0**-10)]:
+    for profile, weak in _NEAR_RIDGE.items():
         grads = np.eye(*TALL) * [1, 1, weak] * np.reshape([1, -2, 3], (3, 1, 1))
-        yield dataclasses.replace(d, profiles=(profile,)).trajectory(
+        yield d.only(profile).trajectory(
             f"ridge-rule-{profile}", about, gradients=grads, eps=2.0**-80
         )
 
@@ -156,9 +159,8 @@ def _rank_rule(d: Drafter) -> Iterator[Draft]:
     about = "Gradients sum to zero, up to float32 rounding, which must not become a step."
     yield d.trajectory("zero-sum", about, gradients=centred, delta=0.0)
     yield d.trajectory("zero-no-delta", "H = 0.", gradients=np.zeros((2, 4)), delta=0.0)
-    # √c is 1.35e-6 in float64, and 2.53e-3 in float32.
-    for profile, edge in [("float64", 2.0**-20), ("float32", 2.0**-9)]:
-        one = dataclasses.replace(d, profiles=(profile,))
+    for profile, edge in _BELOW_CUTOFF.items():
+        one = d.only(profile)
         grads = np.diag([1, 2 * edge, edge, 0])
         for name, about, delta in [
             ("rank-rule", "One direction is just above the cutoff, and one just below.", 0.0),
@@ -173,7 +175,7 @@ def _rank_rule(d: Drafter) -> Iterator[Draft]:
 def _digits(seed: int) -> Iterator[Draft]:
     recorded = digits.record(seed, steps=12)
     about = f"Real gradients from batches of {digits.BATCH}, with default options and lr = 1."
-    adamw = {"betas": (0.95, 0.95), "eps": 1e-12}
+    adamw: dict[str, Any] = {"betas": (0.95, 0.95), "eps": 1e-12}
     for algorithm, options, layer, steps in [
         ("adamw_shampoo", adamw, "output", 8),
         ("adamw_shampoo", adamw, "hidden", 3),

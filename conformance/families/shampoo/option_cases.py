@@ -1,6 +1,7 @@
 """The cases of the options for real training. Each pins one statement of the specification."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -36,9 +37,9 @@ def option_cases(adamw: Drafter, classic: Drafter, adagrad: Drafter) -> Iterator
     )
 
 
-def _scaled(d: Drafter, name: str, scales: list[float], shape: tuple[int, ...] = TALL) -> Floats:
+def _scaled(d: Drafter, name: str, scales: list[float]) -> Floats:
     """Random gradients, with a scale for each step."""
-    return d.random(name, len(scales), *shape) * np.reshape(scales, (-1, 1, 1))
+    return np.asarray(d.random(name, len(scales), *TALL) * np.reshape(scales, (-1, 1, 1)))
 
 
 def _exponents(d: Drafter) -> Iterator[Draft]:
@@ -70,10 +71,10 @@ def _blocks(d: Drafter) -> Iterator[Draft]:
     yield d.trajectory("block-size-graft", about, gradients=uneven, block_size=2, graft="sgd")
     yield d.step("max-dim", "factor0 is a diagonal.", TALL, max_dim=4)
     yield d.trajectory("max-dim", "The diagonal keeps its exponent.", TALL, max_dim=4)
-    # The weak row is a column of its own, so R is diagonal, and has the ridge rule.
+    # R is a full factor, but its entries are diagonal, which keeps the case well-conditioned.
     steep = np.eye(*TALL) * [1, 1, 2.0**-30] * np.reshape([1, -2, 3], (3, 1, 1))
     for profile in ("float64", "float32"):
-        yield Drafter(d.algorithm, d.seed, d.options, (profile,)).trajectory(
+        yield d.only(profile).trajectory(
             f"max-dim-plain-eps-{profile}",
             "A diagonal takes plain ε, where a full factor takes the ridge rule.",
             gradients=steep,
@@ -125,12 +126,12 @@ def _graft(d: Drafter) -> Iterator[Draft]:
     faint = _scaled(d, "faint", [2.0**-26] * 3)
     yield d.trajectory("graft-default-eps", about, gradients=faint, graft="adam")
     about = "ε′ is outside the root, and D uses Nesterov's signal."
-    own = {"graft_beta": 0.5, "graft_eps": 0.25}
+    own: dict[str, Any] = {"graft_beta": 0.5, "graft_eps": 0.25}
     yield d.trajectory("graft-beta-eps", about, TALL, graft="adam", nesterov=True, **own)
 
 
 def _start(d: Drafter) -> Iterator[Draft]:
-    late = {"graft": "adagrad", "refresh_every": 3, "start_step": 4}
+    late: dict[str, Any] = {"graft": "adagrad", "refresh_every": 3, "start_step": 4}
     yield d.step("start-step", "Step S computes the first roots.", TALL, 4, **late)
     about = "D alone until step 4, which refreshes. The next refresh is on step 6, not 7."
     yield d.trajectory("start-step", about, TALL, 8, **late)
@@ -142,5 +143,5 @@ def _diagonal(d: Drafter) -> Iterator[Draft]:
     yield d.step("diagonal", "There are no factors.", TALL, diagonal=True)
     yield d.trajectory("diagonal", "This is AdamW.", TALL, diagonal=True, weight_decay=0.25)
     about = "graft and start_step change nothing, but nesterov does."
-    others = {"graft": "sgd", "start_step": 3, "nesterov": True}
+    others: dict[str, Any] = {"graft": "sgd", "start_step": 3, "nesterov": True}
     yield d.trajectory("diagonal-overrides", about, TALL, diagonal=True, **others)
