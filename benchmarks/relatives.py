@@ -14,12 +14,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 import pytorch_optimizer
 import torch
 
+from benchmarks.runners import Gradients, Runner, on_jax, on_numpy, on_torch
 from benchmarks.timing import interleave, table
 from benchmarks.workloads import Shape, Workload, by_name
 from shampoo_ref.adapters import jax as our_jax
@@ -33,15 +33,6 @@ WORKLOADS = ["matrix", "32x8", "conv", "128x4", "256x1"]
 # SOAP has no peer in JAX, and takes long to compile, so `--backends` must ask for it.
 BACKENDS = {"SOAP": ["NumPy", "Torch"], "Muon": ["NumPy", "Torch", "JAX"]}
 
-Gradients = list[list[np.ndarray]]
-
-
-class Runner(NamedTuple):
-    """Parameters start at zero, and `step` cycles through the gradients."""
-
-    step: Callable[[], object]
-    params: Callable[[], list[Any]]
-
 
 class Contender(NamedTuple):
     """`tolerance` is None for a peer that does the same work on another schedule."""
@@ -49,45 +40,6 @@ class Contender(NamedTuple):
     start: Callable[[Gradients], Runner]
     tolerance: float | None = 1e-3
     ranked: bool = True
-
-
-def on_numpy(build: Callable[..., Any], gradients: Gradients) -> Runner:
-    params, stream = [np.zeros_like(grad) for grad in gradients[0]], itertools.cycle(gradients)
-    optimizer = build(params)
-    return Runner(lambda: optimizer.step(next(stream)), lambda: params)
-
-
-def on_torch(build: Callable[..., Any], gradients: Gradients) -> Runner:
-    stream = itertools.cycle([list(map(torch.tensor, grads)) for grads in gradients])
-    params = [torch.nn.Parameter(torch.tensor(0 * grad)) for grad in gradients[0]]
-    optimizer = build(params)
-
-    def step() -> None:
-        for param, grad in zip(params, next(stream), strict=True):
-            param.grad = grad
-        optimizer.step()
-
-    return Runner(step, lambda: [param.detach() for param in params])
-
-
-def on_jax(transformation: optax.GradientTransformation, gradients: Gradients) -> Runner:
-    precision = partial(jax.enable_x64, gradients[0][0].dtype == np.float64)
-    with precision():
-        stream = itertools.cycle(jax.device_put(gradients))
-        params = jax.device_put([0 * grad for grad in gradients[0]])
-        held = [params, transformation.init(params)]
-
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def advance(params: Any, state: Any, grads: Any) -> Any:
-        updates, state = transformation.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    def step() -> None:
-        with precision():
-            held[:] = advance(*held, next(stream))
-        held[0][-1].block_until_ready()
-
-    return Runner(step, lambda: held[0])
 
 
 def ours(algorithm: str, dtype: str) -> dict[str, Contender]:

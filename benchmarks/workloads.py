@@ -34,6 +34,27 @@ def conv_net() -> Workload:
     return Workload("conv", [*shapes, (10, 64), (10,)], 64)
 
 
+def gpt2_small() -> Workload:
+    width = 768
+    layer: list[Shape] = [(width,)] * 4
+    for outputs, inputs in ((3, 1), (1, 1), (4, 1), (1, 4)):
+        layer += [(outputs * width, inputs * width), (outputs * width,)]
+    return Workload("gpt2", [(50257, width), (1024, width), *layer * 12, (width,), (width,)], 1024)
+
+
+def resnet50() -> Workload:
+    """Its kernels are folded to matrices, so that every contender cuts the same blocks."""
+    convolutions, inputs = [(64, 3 * 7 * 7)], 64
+    for width, repeats in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        convolutions.append((4 * width, inputs))
+        for _ in range(repeats):
+            convolutions += [(width, inputs), (width, 9 * width), (4 * width, width)]
+            inputs = 4 * width
+    norms = [shape[:1] for shape in convolutions] * 2
+    return Workload("resnet50", [*convolutions, *norms, (1000, 2048), (1000,)], 1024)
+
+
+GPU_WORKLOADS = [gpt2_small(), resnet50()]
 WORKLOADS = [
     Workload("matrix", [(32, 32)], 32),
     transformer(32, 8),
@@ -45,6 +66,6 @@ WORKLOADS = [
 
 
 def by_name(name: str) -> Workload:
-    """One of WORKLOADS, or any transformer, written as WIDTHxLAYERS."""
-    known = {workload.name: workload for workload in WORKLOADS}
+    """A named workload, or any transformer, written as WIDTHxLAYERS."""
+    known = {workload.name: workload for workload in WORKLOADS + GPU_WORKLOADS}
     return known.get(name) or transformer(*map(int, name.split("x")))

@@ -1,4 +1,4 @@
-"""A few Torch processes on this machine, joined by Gloo on loopback, that run functions together."""
+"""A few Torch processes, joined by Gloo on loopback, that run functions together."""
 
 import datetime
 import multiprocessing

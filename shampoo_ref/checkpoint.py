@@ -67,7 +67,10 @@ class Checkpoint:
         }
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder, "checkpoint")
+            draft.touch()
+            mode = draft.stat().st_mode  # safetensors would make it private, whatever the umask.
             save_file(arrays, draft, {_HEADER_KEY: json.dumps(header)})
+            draft.chmod(mode)
             draft.replace(path)
 
     @classmethod

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import array_api_compat.numpy
+import numpy as np
 
 from shampoo_ref.aliases import Array, Entries, Shape
 from shampoo_ref.backend import Backend
@@ -69,7 +69,7 @@ def initial_entries(
 
 def templates(method: Method, slot: Slot) -> list[Entries]:
     """Each region's state for no blocks: NumPy arrays that have its shapes but take no memory."""
-    backend = Backend(array_api_compat.numpy)
+    backend = Backend(np)
     try:
         return [initial_entries(backend, method, 0, r.block, "cpu") for r in slot.tiling.regions]
     except ValueError as error:

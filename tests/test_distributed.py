@@ -1,4 +1,4 @@
-"""Any world size gives the answer of one process, which the conformance suite ties to the oracle."""
+"""Any world size gives the answer of one process, which the vectors tie to the oracle."""
 
 import numpy as np
 import pytest

@@ -30,13 +30,20 @@ class ShampooState(NamedTuple):
 def named_leaves(tree: Tree) -> dict[str, Any]:
     """The leaves by their dotted paths. A Flax box adds no name, as only some calls have it."""
     named = {}
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box):
-        for leaf in jax.tree.leaves(node):
+    for path, node in jax.tree.leaves_with_path(
+        tree, is_leaf=lambda x: _is_flax_box(x) or _is_sparse(x)
+    ):
+        for leaf in jax.tree.leaves(node, is_leaf=_is_sparse):
             name = jax.tree_util.keystr(path, simple=True, separator=".") or "0"
             if name in named:
                 raise ValueError(f"two parameters are both named {name!r}")
             named[name] = leaf
     return named
+
+
+def _is_sparse(node: Any) -> bool:
+    """A sparse array is a pytree. As one leaf, it can be refused by name."""
+    return hasattr(type(node), "todense")
 
 
 def _is_flax_box(node: Any) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from shampoo_ref.adapters.jax import mesh as meshes
-from shampoo_ref.adapters.jax.backend import BACKEND, pack, unpack
+from shampoo_ref.adapters.jax.backend import BACKEND, pack, precision, unpack
 from shampoo_ref.adapters.jax.state import ShampooState, key_of, layout_of
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.blocks import assemble, by_region, gather
@@ -34,7 +34,15 @@ def step(
     mesh = meshes.mesh_of((grads, state))
     shardings = meshes.sharding_like((grads, state, state.count), mesh)
     run = meshes.let_compiler_shard(functools.partial(_step, method, slots, mesh), mesh, shardings)
-    result: tuple[list[Array], ShampooState, Faults] = run(values, state, params, grads)
+
+    # One run at a time under `vmap`. Batching the operations themselves would happen outside the
+    # float64 scope, refresh on every step, and put batched `eigh` calls side by side.
+    @jax.custom_batching.sequential_vmap
+    def one_run(*arrays: Any) -> Any:
+        with precision(method.state_dtype):
+            return run(*arrays)
+
+    result: tuple[list[Array], ShampooState, Faults] = one_run(values, state, params, grads)
     return result
 
 

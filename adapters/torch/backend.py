@@ -38,6 +38,11 @@ class TorchBackend(Backend):
     def holds(self, flag: Array) -> bool:
         return getattr(flag, "is_meta", False) or bool(flag)
 
+    def while_loop(self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+        if getattr(keep_going(carry), "is_meta", False):
+            return body(carry)
+        return super().while_loop(keep_going, body, carry)
+
     def map(
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
