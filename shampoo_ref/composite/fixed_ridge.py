@@ -19,13 +19,7 @@ class _Attempt(NamedTuple):
 def find_face(problem: Problem, program: Program, face: Face, ridge: Array, active: Array) -> Face:
     """Pivoting is quick, and the interior method is its safety net."""
     backend, xp, limit = problem.backend, problem.xp, problem.max_iterations
-    share = tie_share(problem, ridge)
-    program = program._replace(
-        shift=share * program.shift + ridge,
-        pull=share * program.pull,
-        weakest=program.weakest + ridge,
-        refine=program.refine & (share > 0),
-    )
+    program = with_ridge(problem, program, ridge)
 
     def advance(old: _Attempt, active: Array) -> tuple[_Attempt, Array]:
         face, optimal = pivot(program, old.face, old.slack, active, limit)
@@ -43,6 +37,16 @@ def find_face(problem: Problem, program: Program, face: Face, ridge: Array, acti
     first = _Attempt(face, interior.unstarted(program), slack)
     last, failed = iterate(backend, advance, first, active, limit)
     return spoil(problem, last.face, failed)
+
+
+def with_ridge(problem: Problem, program: Program, ridge: Array) -> Program:
+    share = tie_share(problem, ridge)
+    return program._replace(
+        shift=share * program.shift + ridge,
+        pull=share * program.pull,
+        weakest=program.weakest + ridge,
+        refine=program.refine & (share > 0),
+    )
 
 
 def tie_share(problem: Problem, ridge: Array) -> Array:

@@ -12,7 +12,7 @@ from shampoo_ref.composite.faces import Face, Program, face_at, side
 from shampoo_ref.composite.fixed_ridge import find_face, tie_share
 from shampoo_ref.composite.loop import iterate
 from shampoo_ref.composite.problem import Problem, clamp, largest, nonzero
-from shampoo_ref.composite.ridge_search import find_ridge, first_ridge, norm_vanishes
+from shampoo_ref.composite.ridge_search import approach, find_ridge, first_ridge, norm_vanishes
 
 _TIE_ROUNDS = 4
 
@@ -46,8 +46,13 @@ def solve(problem: Problem, active: Array) -> Array:
         return _Round(face, ridge, face.point, xp.zeros_like(active)), biased & moved
 
     ridge = first_ridge(problem, program)
-    first = _Round(_first_face(problem, program, ridge), ridge, problem.target, program.refine)
-    point = iterate(problem.backend, advance, first, active & ~vanishes, _TIE_ROUNDS)[0].face.point
+    face, active = _first_face(problem, program, ridge), active & ~vanishes
+    if searches:
+        face, ridge = approach(
+            problem, program._replace(pull=tie * problem.target), face, ridge, active
+        )
+    first = _Round(face, ridge, problem.target, program.refine)
+    point = iterate(problem.backend, advance, first, active, _TIE_ROUNDS)[0].face.point
     if problem.penalty == "l1":  # An entry that ties with zero can end a rounding error from it.
         size = xp.abs(point)
         vanishes = (problem.weight > 0) & (size <= 8 * problem.u * largest(xp, size))
@@ -89,7 +94,7 @@ def _tie_weight(problem: Problem, singular: Array) -> Array:
     """μ: far below κ and H's nonzero eigenvalues, but above the rounding errors in H."""
     xp, u = problem.xp, problem.u
     faintest = xp.min(nonzero(xp, problem.spectrum), axis=2, keepdims=True)
-    tie = xp.minimum(u**0.33 * faintest, u**0.5 * nonzero(xp, problem.weight))
+    tie = u ** (1 / 3) * xp.minimum(faintest, nonzero(xp, problem.weight))
     return clamp(xp, tie, tie * 0 + 256 * u, tie * 0 + u**0.6) * xp.astype(singular, tie.dtype)
 
 

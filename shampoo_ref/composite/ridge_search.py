@@ -4,13 +4,19 @@ import math
 from typing import NamedTuple
 
 from shampoo_ref.aliases import Array
-from shampoo_ref.composite.faces import Face, Program
-from shampoo_ref.composite.fixed_ridge import find_face, spoil
+from shampoo_ref.composite.faces import Face, Program, pivot
+from shampoo_ref.composite.fixed_ridge import find_face, spoil, with_ridge
 from shampoo_ref.composite.loop import iterate
 from shampoo_ref.composite.problem import Problem, clamp, dot, largest, nonzero, norm
 from shampoo_ref.composite.spectral import newton_step, root_tolerance
 
 _SMALL_RIDGE = 1e-3
+_HEAD_START = 8
+
+
+class _Guess(NamedTuple):
+    face: Face
+    ridge: Array
 
 
 class _Search(NamedTuple):
@@ -31,14 +37,9 @@ def find_ridge(
     def advance(old: _Search, active: Array) -> tuple[_Search, Array]:
         ridge = old.ridge
         face = find_face(problem, program, old.face, ridge, active)
-        scale = nonzero(xp, largest(xp, xp.abs(face.point)))
-        unit = face.point / scale
-        length = norm(xp, unit)
-        ratio = length * scale * (1 / problem.radius if ball else ridge / problem.weight)
-        decay = dot(unit, face.slope) / nonzero(xp, scale * length * length)
+        ratio, newton = _newton(problem, face, ridge)
         too_low = ratio > 1 if ball else ratio < 1
         low, high = xp.where(too_low, ridge, old.low), xp.where(too_low, old.high, ridge)
-        newton = ridge + newton_step(ridge, ratio, decay, ball=ball)
 
         curvature, miss = program.weakest + ridge, xp.abs(ratio - 1)
         tolerance = clamp(xp, zero + 8 * u, curvature * root_tolerance(problem), curvature * u**0.4)
@@ -63,6 +64,36 @@ def find_ridge(
     first = _Search(face, ridge, zero - 1, zero + math.inf, zero + math.inf)
     last, failed = iterate(problem.backend, advance, first, active, problem.max_iterations)
     return spoil(problem, last.face, failed), last.ridge
+
+
+def approach(
+    problem: Problem, program: Program, face: Face, ridge: Array, active: Array
+) -> tuple[Face, Array]:
+    """A head start for `find_ridge`: move ν after every pivot, until the face settles."""
+    xp = problem.xp
+
+    def advance(old: _Guess, active: Array) -> tuple[_Guess, Array]:
+        ridged = with_ridge(problem, program, old.ridge)
+        face, settled = pivot(ridged, old.face, old.ridge * 0, active, 1)
+        newton = _newton(problem, face, old.ridge)[1]
+        ridge = xp.where(
+            xp.isnan(newton), old.ridge, clamp(xp, newton, old.ridge / 4, 4 * old.ridge)
+        )
+        return _Guess(face, ridge), ~settled & (ridge > _SMALL_RIDGE)
+
+    active = active & (ridge > _SMALL_RIDGE)
+    return iterate(problem.backend, advance, _Guess(face, ridge), active, _HEAD_START)[0]
+
+
+def _newton(problem: Problem, face: Face, ridge: Array) -> tuple[Array, Array]:
+    """‖y‖ over the norm that it should have, and Newton's next ν."""
+    xp, radius = problem.xp, problem.radius
+    scale = nonzero(xp, largest(xp, xp.abs(face.point)))
+    unit = face.point / scale
+    length = norm(xp, unit)
+    ratio = length * scale * (ridge / problem.weight if radius is None else 1 / radius)
+    decay = dot(unit, face.slope) / nonzero(xp, scale * length * length)
+    return ratio, ridge + newton_step(ridge, ratio, decay, ball=radius is not None)
 
 
 def first_ridge(problem: Problem, program: Program) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from shampoo_ref.conformance.drafts import Draft, Drafter
 
 _SIZE = 4  # One shape, and few cells in float32, keep JAX's compilations few.
 _PENALTIES = {"": 0.0, "squared_l2": 0.75, "l2_norm": 0.5, "l1": 0.5}
-_CONSTRAINTS = {"": {}, "ball": {"radius": 0.5}, "box": {"lower": -0.25, "upper": 0.375}}
+_CONSTRAINTS = {"": {}, "ball": {"radius": 0.5}, "box": {"lower": -0.25, "upper": 0.625}}
 _IN_FLOAT32 = ("ball", "l2_norm", "squared_l2", "l1_box")
 _START = np.array([0.875, -0.5, 0.125, 0.625])
 
@@ -28,21 +29,25 @@ def _cells(wide: Drafter, both: Drafter) -> Iterator[Draft]:
             if not (cell := "_".join(filter(None, (penalty, constraint)))):
                 continue
             drafter = both if cell in _IN_FLOAT32 else wide
-            options = {"param": _START, **bounds, **({penalty: weight} if penalty else {})}
+            options: dict[str, Any] = {
+                "param": _START,
+                **bounds,
+                **({penalty: weight} if penalty else {}),
+            }
             about = f"The composite step with {' and '.join(filter(None, (penalty, constraint)))}"
+            yield drafter.step(f"{cell}_regular", f"{about}; δ > 0.", [_SIZE], delta=0.5, **options)
             yield drafter.trajectory(
-                f"{cell}_regular", f"{about}, and δ > 0.", [_SIZE], 3, delta=0.5, **options
+                f"{cell}_singular", f"{about}; H has rank 1, then 2, then 3.", [_SIZE], 3, **options
             )
-            yield drafter.step(f"{cell}_singular", f"{about}; H has rank 3.", [_SIZE], 3, **options)
 
 
 def _ties(wide: Drafter, both: Drafter) -> Iterator[Draft]:
-    one = {"gradients": [[1.0, 2.0, -1.0, 0.5]], "param": _START}
+    one: dict[str, Any] = {"gradients": [[1.0, 2.0, -1.0, 0.5]], "param": _START}
     about = "Many points minimise, and the nearest is"
     yield both.trajectory("tie_inside_ball", f"{about} the plain step.", radius=4.0, **one)
     yield both.trajectory("tie_on_ball", f"{about} on the ball's edge.", radius=0.875, **one)
     yield wide.trajectory("tie_in_box", f"{about} on a face.", lower=-0.75, upper=0.5, **one)
-    still = {"gradients": np.zeros((2, _SIZE)), "param": _START}
+    still: dict[str, Any] = {"gradients": np.zeros((2, _SIZE)), "param": _START}
     yield both.trajectory("no_metric_ball", "H = 0: x is projected.", radius=0.5, **still)
     yield both.trajectory(
         "no_metric_l1_box", "H = 0: ℓ₁ alone decides.", l1=0.5, lower=0.25, upper=1.0, **still
@@ -50,7 +55,7 @@ def _ties(wide: Drafter, both: Drafter) -> Iterator[Draft]:
 
 
 def _corners(wide: Drafter, both: Drafter) -> Iterator[Draft]:
-    common = {"shape": [_SIZE], "steps": 2, "param": _START, "delta": 0.5}
+    common: dict[str, Any] = {"shape": [_SIZE], "steps": 2, "param": _START, "delta": 0.5}
     about = "The ℓ₂ norm outweighs the pull, so the answer is zero."
     yield both.trajectory("l2_norm_vanishes", about, l2_norm=64.0, **(common | {"steps": 1}))
     about = "The box excludes zero, so no weight reaches it."
@@ -58,7 +63,7 @@ def _corners(wide: Drafter, both: Drafter) -> Iterator[Draft]:
         "l2_norm_box_off_zero", about, l2_norm=2.0, lower=0.25, upper=2.0, **common
     )
     about = "Each entry has bounds of its own, and one has no room."
-    bounds = {"lower": [-1.0, 0.0, 0.25, -0.5], "upper": [0.5, 1.0, 0.25, 0.5]}
+    bounds: dict[str, Any] = {"lower": [-1.0, 0.0, 0.25, -0.5], "upper": [0.5, 1.0, 0.25, 0.5]}
     yield wide.trajectory("box_per_entry", about, **bounds, **common)
     about = "Weight decay moves z, before the penalty acts."
     yield both.trajectory("l2_norm_decay", about, l2_norm=0.25, weight_decay=0.5, **common)
