@@ -50,7 +50,7 @@ class Cell:
 
     @property
     def warm_up(self) -> int:
-        """The next step refreshes, and the factors of square blocks are well conditioned by then."""
+        """The next step refreshes, and square blocks have well-conditioned factors by then."""
         return self.every * math.ceil(4 / self.every) - 1
 
     def options(self, dtype: str) -> dict[str, Any]:

@@ -23,7 +23,8 @@ TRAINING = {"block_size": 4, "refresh_every": 3, "graft": "adam", "weight_decay"
 def test_importing_loads_only_numpy_and_array_api_compat():
     script = (
         "import sys; before = set(sys.modules); import shampoo_ref; "
-        "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+        "new = {name.split('.')[0] for name in set(sys.modules) - before}; "
+        "print(*new - sys.stdlib_module_names)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {name for name in loaded if name[0] != "_"} == {

@@ -7,8 +7,6 @@ from shampoo_ref.conformance.ranks import ranks
 from tests import on_ranks
 from tests.interfaces import relative_error
 
-pytestmark = pytest.mark.xdist_group("ranks")
-
 
 @pytest.fixture(scope="module", params=[2, 3, 4])
 def world(request):
