@@ -231,3 +231,23 @@ def test_weight_decay_comes_first():
     history, param, options = problem(("l1", "box"), "well", 6)
     answer = last_step(history, param, **options, weight_decay=0.5)
     assert Instance.after(history, 0.75 * param, options).residual(answer) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"l1": 1e-12},
+        {"l1": 1e-11, "lower": -1e30, "upper": 1e-6},
+        {"l1": 0.1, "upper": 1e-18},
+        {"l1": 50.0, "lower": -1e-3, "upper": 1e-3},
+        {"l1": 1e-5, "radius": 1e-9},
+        {"l2_norm": 1e-12, "lower": 0.0},
+    ],
+    ids=str,
+)
+def test_extreme_weights_and_sets(options):
+    for size, seed in [(140, 0), *((16, seed) for seed in range(10))]:
+        history, param, _ = problem(("none", "free"), "singular", size, seed)
+        history[:, 1] = 0
+        instance = Instance.after(history, param, options | {"lr": 0.5})
+        assert instance.residual(last_step(history, param, **instance.options)) < 1e-11

@@ -121,7 +121,11 @@ def _start(program: Program) -> Path:
 def _face(program: Program, path: Path) -> Face:
     """Move each pinned entry to the nearer end of its piece."""
     xp = program.backend.xp
-    point = clamp(xp, path.point, program.lower, program.upper)
+    # A bound can lie too near zero for the path to tell them apart. The gradient's push can.
+    gradient = program.gradient(path.point)
+    push = xp.sign(clamp(xp, gradient, -program.weight, program.weight) - gradient)
+    point = path.point + 16 * xp.finfo(push.dtype).eps * push
+    point = clamp(xp, point, program.lower, program.upper)
     sign = side(xp, point)
     low, high = program.piece(sign)
     end = xp.where(point - low < high - point, low, high)
