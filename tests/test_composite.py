@@ -251,3 +251,10 @@ def test_extreme_weights_and_sets(options):
         history[:, 1] = 0
         instance = Instance.after(history, param, options | {"lr": 0.5})
         assert instance.residual(last_step(history, param, **instance.options)) < 1e-11
+
+
+@pytest.mark.parametrize("cell", [cell for cell in CELLS if cell[0] != "none"], ids="-".join)
+def test_a_weight_of_zero_is_no_penalty(cell):
+    history, param, options = problem(("none", cell[1]), "singular", 12)
+    answer = last_step(history, param, **options, **{cell[0]: 0.0})
+    np.testing.assert_allclose(answer, last_step(history, param, **options), atol=1e-6)

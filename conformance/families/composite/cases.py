@@ -55,15 +55,15 @@ def _ties(wide: Drafter, both: Drafter) -> Iterator[Draft]:
 
 
 def _corners(wide: Drafter, both: Drafter) -> Iterator[Draft]:
-    common: dict[str, Any] = {"shape": [_SIZE], "steps": 2, "param": _START, "delta": 0.5}
+    common: dict[str, Any] = {"shape": [_SIZE], "param": _START, "delta": 0.5}
     about = "The ℓ₂ norm outweighs the pull, so the answer is zero."
-    yield both.trajectory("l2_norm_vanishes", about, l2_norm=64.0, **(common | {"steps": 1}))
+    yield both.trajectory("l2_norm_vanishes", about, l2_norm=64.0, steps=1, **common)
     about = "The box excludes zero, so no weight reaches it."
     yield wide.trajectory(
-        "l2_norm_box_off_zero", about, l2_norm=2.0, lower=0.25, upper=2.0, **common
+        "l2_norm_box_off_zero", about, l2_norm=2.0, lower=0.25, upper=2.0, steps=2, **common
     )
     about = "Each entry has bounds of its own, and one has no room."
     bounds: dict[str, Any] = {"lower": [-1.0, 0.0, 0.25, -0.5], "upper": [0.5, 1.0, 0.25, 0.5]}
-    yield wide.trajectory("box_per_entry", about, **bounds, **common)
+    yield wide.trajectory("box_per_entry", about, steps=2, **bounds, **common)
     about = "Weight decay moves z, before the penalty acts."
-    yield both.trajectory("l2_norm_decay", about, l2_norm=0.25, weight_decay=0.5, **common)
+    yield both.trajectory("l2_norm_decay", about, l2_norm=0.25, weight_decay=0.5, steps=2, **common)
