@@ -55,7 +55,7 @@ class JaxBackend(Backend):
     def prefers_products(self, matrices: Array) -> bool:
         capability = getattr(jax.local_devices()[0], "compute_capability", None)
         return capability is not None and gpu.prefers_products(
-            capability, jnp.finfo(matrices.dtype).bits, matrices.shape[1]
+            capability, 8 * matrices.dtype.itemsize, matrices.shape[1]
         )
 
     def device(self, array: Array) -> Any:
@@ -76,7 +76,7 @@ class JaxBackend(Backend):
     def memory(self, device: Any) -> float:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         if limit is None:
-            return super().memory(device) * jax.process_count()
+            return super().memory(device) * int(jax.process_count())
         return float(limit * jax.device_count())
 
 

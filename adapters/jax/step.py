@@ -35,14 +35,14 @@ def step(
     shardings = meshes.sharding_like((grads, state, state.count), mesh)
     run = meshes.let_compiler_shard(functools.partial(_step, method, slots, mesh), mesh, shardings)
 
-    # One run at a time under `vmap`. Batching the operations themselves would happen outside the
-    # float64 scope, refresh on every step, and put batched `eigh` calls side by side.
-    @jax.custom_batching.sequential_vmap
     def one_run(*arrays: Any) -> Any:
         with precision(method.state_dtype):
             return run(*arrays)
 
-    result: tuple[list[Array], ShampooState, Faults] = one_run(values, state, params, grads)
+    # One run at a time under `vmap`. Batching the operations themselves would happen outside the
+    # float64 scope, refresh on every step, and put batched `eigh` calls side by side.
+    in_turn = jax.custom_batching.sequential_vmap(one_run)
+    result: tuple[list[Array], ShampooState, Faults] = in_turn(values, state, params, grads)
     return result
 
 

@@ -103,7 +103,7 @@ def _new_state(
         arrays = _new_arrays(
             method, slots, packed, on_mesh[:1], saved, np.array([count, skipped], np.int32)
         )
-    return ShampooState(*arrays, describe(method, slots))
+    return ShampooState._make((*arrays, describe(method, slots)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), keep_unused=True)

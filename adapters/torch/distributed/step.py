@@ -36,7 +36,8 @@ class DistributedStep:
             return engine.refuse(self.methods, self.state, error)
         for members in self._buckets(staged.regions):
             self._add_updates(members, staged.regions)
-        return staged.state
+        state: State = staged.state
+        return state
 
     def _agree_on_gradients(self) -> Exception | None:
         """Before any gradient travels: every process must have the same ones, all finite."""
@@ -141,7 +142,7 @@ class DistributedStep:
         return regions
 
 
-def _own_blocks(slot: Slot, tensor: Tensor) -> Any:
+def _own_blocks(slot: Slot, tensor: Any) -> Any:
     """Only one DTensor is whole at a time: this process keeps a copy of its own blocks alone."""
     if not tensors.is_sharded(tensor):
         return tensor
