@@ -110,6 +110,10 @@ class Backend:
         except self.solver_errors:
             return right * math.nan
 
+    def cholesky_solver(self, matrices: Array) -> Callable[[Array], Array] | None:
+        """The function B ↦ M⁻¹B for positive definite M, if the library can keep a factor."""
+        return None
+
     # Arrays and devices
 
     def device(self, array: Array) -> Any:

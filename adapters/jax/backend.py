@@ -52,6 +52,13 @@ class JaxBackend(Backend):
     def solve(self, matrices: Array, right: Array) -> Array:
         return self.batched(lambda system: jnp.linalg.solve(*system), (matrices, right))
 
+    def cholesky_solver(self, matrices: Array) -> Callable[[Array], Array]:
+        def substitute(system: tuple[Array, Array]) -> Array:
+            return jax.scipy.linalg.cho_solve((system[0], True), system[1])
+
+        lower = self.batched(jnp.linalg.cholesky, matrices)
+        return lambda right: self.batched(substitute, (lower, right))
+
     def prefers_products(self, matrices: Array) -> bool:
         capability = getattr(jax.local_devices()[0], "compute_capability", None)
         return capability is not None and gpu.prefers_products(
