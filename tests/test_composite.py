@@ -258,3 +258,10 @@ def test_a_weight_of_zero_is_no_penalty(cell):
     history, param, options = problem(("none", cell[1]), "singular", 12)
     answer = last_step(history, param, **options, **{cell[0]: 0.0})
     np.testing.assert_allclose(answer, last_step(history, param, **options), atol=1e-6)
+
+
+def test_jax_factors_a_large_block_its_own_way():
+    history, param, options = problem(("l1", "free"), "singular", 140)
+    with jax.enable_x64(True):
+        *_, before, answer = run_jax(param, history[:6], options)
+    assert Instance.after(history[:6], before, options).residual(answer) < 1e-11

@@ -7,18 +7,20 @@ from shampoo_ref.aliases import Array
 from shampoo_ref.backend import Backend
 
 _PANEL_WIDTH = 64
-_MOST_PANELS = 16  # Each adds to the time that `jit` takes to compile.
+_MOST_PANELS = 16  # Each costs a dozen small operations in every solve.
 
 
 def factorize(backend: Backend, matrices: Array) -> Callable[[Array], Array]:
     """The function from rows r to r·M⁻¹. It gives NaN if a matrix is not positive definite.
 
-    The Array API has no triangular solve, so this is Cholesky's M = RᵀR by panels of rows, which
-    needs only products and the inverses of R's small diagonal blocks.
+    The Array API has no triangular solve, so the default is Cholesky's M = RᵀR by panels of rows,
+    which needs only products and the inverses of R's small diagonal blocks.
     """
     xp, size = backend.xp, matrices.shape[1]
     if size <= 2 * _PANEL_WIDTH:
         return lambda rows: backend.solve(matrices, rows.mT).mT
+    if native := backend.cholesky_solver(matrices):
+        return lambda rows: native(rows.mT).mT
 
     width = max(_PANEL_WIDTH, math.ceil(size / _MOST_PANELS))
     panels, above = [], matrices[:, :0, :]
