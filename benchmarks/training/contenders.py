@@ -36,20 +36,25 @@ _START = {
 class Contender(NamedTuple):
     """The options that are never tuned, and where the search starts for the others."""
 
+    optimizer: type[torch.optim.Optimizer]
     fixed: Settings
     start: Settings
+    tuned: bool = True
 
 
 _STALE = {"merge": "first", "refresh_every": 10}
 _GRAFTED = _STALE | {"graft": "adam", "bias_correction": True}
+_SHAMPOO_START = _START | {"exponents": 0.25, "eps": 1e-12}
+_RECIPE = _SHAMPOO_START | {"lr": 0.02, "diagonal_lr": 0.02, "beta1": 0.8, "exponents": 0.5}
 
 CONTENDERS = {
-    BASELINE: Contender({"fused": True}, _START),
-    "AdamWShampoo": Contender(_GRAFTED, _START | {"exponents": 0.25, "eps": 1e-12}),
-    "SOAP": Contender(_STALE, _START),
+    BASELINE: Contender(torch.optim.AdamW, {"fused": True}, _START),
+    "AdamWShampoo": Contender(ours.AdamWShampoo, _GRAFTED, _SHAMPOO_START),
+    "SOAP": Contender(ours.SOAP, _STALE, _START),
     # Its factors start at I. With β = 0.95, forgetting that would take half of a run.
-    "KLShampoo": Contender(_GRAFTED, _START | {"beta2": 0.8}),
-    "Muon": Contender({"merge": "first"}, _START),
+    "KLShampoo": Contender(ours.KLShampoo, _GRAFTED, _START | {"beta2": 0.8}),
+    "Muon": Contender(ours.Muon, {"merge": "first"}, _START),
+    "the recipe": Contender(ours.AdamWShampoo, _GRAFTED, _RECIPE, tuned=False),
 }
 
 
@@ -59,4 +64,4 @@ def build(name: str, model: torch.nn.Module, settings: Settings) -> torch.optim.
     del options["warmup"]
     options["betas"] = options.pop("beta1"), options.pop("beta2")
     groups = ours.mixed_groups(model, lr=options.pop("diagonal_lr"), weight_decay=0.0)
-    return (torch.optim.AdamW if name == BASELINE else getattr(ours, name))(groups, **options)
+    return CONTENDERS[name].optimizer(groups, **options)
