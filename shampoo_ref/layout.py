@@ -91,7 +91,7 @@ def whole_share(tiling: Tiling) -> Share:
 
 
 def plan(tilings: Sequence[Tiling], shares: Sequence[Share], stack_entries: float) -> Layout:
-    """Group equal blocks into stacks of about `stack_entries` numbers, as evenly as possible."""
+    """Group equal blocks into stacks of at most about `stack_entries` numbers, evenly."""
     by_block: dict[Shape, list[tuple[int, int, range]]] = defaultdict(list)
     for member, (tiling, share) in enumerate(zip(tilings, shares, strict=True)):
         for number, (region, held) in enumerate(zip(tiling.regions, share, strict=True)):
@@ -101,7 +101,9 @@ def plan(tilings: Sequence[Tiling], shares: Sequence[Share], stack_entries: floa
     for block, holdings in by_block.items():
         total = sum(len(held) for _, _, held in holdings)
         entries = total * math.prod(block) * (1 + len(block))
-        per_stack = math.ceil(total / max(1, math.ceil(entries / stack_entries)))
+        # A power of two, so that the stacks share out evenly among threads.
+        count = 2 ** math.ceil(math.log2(max(1, entries / stack_entries)))
+        per_stack = math.ceil(total / count)
         for pieces in _fill_stacks(tilings, holdings, per_stack):
             stacks.append(Stack(block, sum(piece.blocks for piece in pieces), tuple(pieces)))
     return Layout(tuple(tilings), tuple(stacks))

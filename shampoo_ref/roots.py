@@ -1,8 +1,12 @@
 """Inverse roots of factors, under the ridge rule."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 from shampoo_ref import newton_schulz
-from shampoo_ref.aliases import Array
+from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.backend import Backend
+from shampoo_ref.blocks import concat
 
 RIDGE_IN_ULPS = 4
 _NEGATIVE_ULPS = 1  # What rounding A itself can do to an eigenvalue.
@@ -36,6 +40,21 @@ def inverse_root(
     if by_products and newton_schulz.halvings(exponent):
         return _root_by_products(backend, factors, exponent, eps)
     return _root_by_eigh(backend, factors, exponent, eps)
+
+
+def inverse_roots(
+    backend: Backend, requests: Mapping[str, tuple[Array, float]], eps: Array, solver: str
+) -> Entries:
+    """The root of each (factors, exponent). Alike ones, as L and R often are, share a call."""
+    alike = defaultdict(list)
+    for name, (factors, exponent) in requests.items():
+        alike[factors.shape, exponent].append(name)
+    roots: Entries = {}
+    for (shape, exponent), names in alike.items():
+        joined = concat(backend.xp, [requests[name][0] for name in names])
+        found = inverse_root(backend, joined, exponent, eps, solver)
+        roots.update(zip(names, backend.split(found, [shape[0]] * len(names)), strict=True))
+    return roots
 
 
 def _root_by_eigh(backend: Backend, factors: Array, exponent: float, eps: Array) -> Array:

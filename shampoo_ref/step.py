@@ -6,7 +6,7 @@ from shampoo_ref import grafting
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.config import ConjugateOptions, KroneckerOptions, MomentumOptions
 from shampoo_ref.factors import accumulate_gram, block_norms, mode_product, rescale
-from shampoo_ref.roots import inverse_root
+from shampoo_ref.roots import inverse_roots
 from shampoo_ref.stages import Step
 
 
@@ -44,13 +44,11 @@ class Shampoo(KroneckerOptions):
 
     def roots(self, step: Step, state: Entries) -> Entries:
         """(L + εI)^(−exponent) along each axis."""
-        roots = {}
-        for axis, exponent in self.axis_exponents(step.shape).items():
-            factor = self.estimate(step, state[f"factor{axis}"])
-            roots[f"root{axis}"] = inverse_root(
-                step.backend, factor, exponent, self.eps, self.solver
-            )
-        return roots
+        requests = {
+            f"root{axis}": (self.estimate(step, state[f"factor{axis}"]), exponent)
+            for axis, exponent in self.axis_exponents(step.shape).items()
+        }
+        return inverse_roots(step.backend, requests, self.eps, self.solver)
 
     def estimate(self, step: Step, factor: Array) -> Array:
         """The matrix whose root is taken."""

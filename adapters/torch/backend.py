@@ -125,7 +125,7 @@ def _worker_scope(limit: int) -> Iterator[None]:
     torch.get_num_threads()  # A thread's first call resets its limits, so get that over with.
     previous = _set_mkl_threads()(limit)
     try:
-        with _openmp().limit(limits=limit), torch.no_grad():
+        with _openmp().limit(limits=limit), torch.inference_mode():
             yield
     finally:
         _set_mkl_threads()(previous)

@@ -12,6 +12,7 @@ _FULL = ("ieee", "none")
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._C._InferenceMode(True))
         stack.enter_context(torch._C._DisableAutocast())
         if hasattr(torch.backends, "fp32_precision"):
             backends: Any = torch.backends
