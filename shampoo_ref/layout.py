@@ -90,6 +90,11 @@ def whole_share(tiling: Tiling) -> Share:
     return tuple(range(region.blocks) for region in tiling.regions)
 
 
+def block_entries(block: Shape) -> int:
+    """Roughly how many numbers a block's state has: its momentum, and a factor for each axis."""
+    return math.prod(block) * (1 + len(block))
+
+
 def plan(tilings: Sequence[Tiling], shares: Sequence[Share], stack_entries: float) -> Layout:
     """Group equal blocks into stacks of at most about `stack_entries` numbers, evenly."""
     by_block: dict[Shape, list[tuple[int, int, range]]] = defaultdict(list)
@@ -100,7 +105,7 @@ def plan(tilings: Sequence[Tiling], shares: Sequence[Share], stack_entries: floa
     stacks = []
     for block, holdings in by_block.items():
         total = sum(len(held) for _, _, held in holdings)
-        entries = total * math.prod(block) * (1 + len(block))
+        entries = total * block_entries(block)
         # A power of two, so that the stacks share out evenly among threads.
         count = 2 ** math.ceil(math.log2(max(1, entries / stack_entries)))
         per_stack = math.ceil(total / count)

@@ -80,6 +80,11 @@ class JaxBackend(Backend):
     def has_dtype(self, name: str, device: Any) -> bool:
         return name == "float32" or jax.default_backend() in ("cpu", "gpu")
 
+    def stack_entries(self, device: Any) -> float:
+        return (
+            super().stack_entries(device) if jax.default_backend() == "cpu" else gpu.STACK_ENTRIES
+        )
+
     def memory(self, device: Any) -> float:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         if limit is None:

@@ -13,6 +13,7 @@ from shampoo_ref.adapters.jax.backend import BACKEND, pack, precision, unpack
 from shampoo_ref.adapters.jax.state import ShampooState, key_of, layout_of
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.blocks import assemble, by_region, gather
+from shampoo_ref.layout import block_entries
 from shampoo_ref.pipeline import advance
 from shampoo_ref.stages import Method, Step
 from shampoo_ref.state import Slot
@@ -64,7 +65,7 @@ def _step(
         )
         old = state.stacks[key_of(stack)]
         given = meshes.fit((old, grad, param), stack.blocks, mesh)
-        advance_blocks = functools.partial(_advance_blocks, method)
+        advance_blocks = functools.partial(_advance_in_chunks, method)
         update, new, flags = meshes.map_blocks(advance_blocks, mesh, (values, k), given)
         stacked_updates.append(meshes.fit(update, stack.blocks))
         stacks[key_of(stack)] = {name: meshes.fit(new[name], len(old[name])) for name in old}
@@ -80,6 +81,18 @@ def _step(
         functools.partial(jnp.where, skip), (state.count, state.stacks), (k, stacks)
     )
     return updates, ShampooState(count, state.skipped_steps + skip, stacks, state.made_for), faults
+
+
+def _advance_in_chunks(method: Method, shared: Any, stacks: Any) -> Any:
+    """Loop over equal parts of a large stack, so that the scratch arrays stay small."""
+    blocks, *block = stacks[1].shape
+    most = max(1, BACKEND.stack_entries(None) // block_entries(tuple(block)))
+    size = max(n for n in range(1, min(int(most), blocks) + 1) if blocks % n == 0)
+    if size == blocks:
+        return _advance_blocks(method, shared, stacks)
+    chunks = jax.tree.map(lambda stack: stack.reshape(-1, size, *stack.shape[1:]), stacks)
+    results = jax.lax.map(functools.partial(_advance_blocks, method, shared), chunks)
+    return jax.tree.map(lambda result: result.reshape(blocks, *result.shape[2:]), results)
 
 
 def _advance_blocks(method: Method, shared: Any, stacks: Any) -> tuple[Array, Entries, Entries]:

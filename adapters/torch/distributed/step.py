@@ -42,17 +42,18 @@ class DistributedStep:
     def _agree_on_gradients(self) -> Exception | None:
         """Before any gradient travels: every process must have the same ones, all finite."""
         failure = None
-        device = self.params[0].device
-        has = torch.tensor([param.grad is not None for param in self.params], device=device)
-        nonfinite = torch.zeros_like(has)
+        grads, nonfinite = {}, set()
         try:
             for member, (slot, param) in enumerate(zip(self.slots, self.params, strict=True)):
                 if param.grad is not None:
                     guards.check_pair(BACKEND, slot, param, param.grad)
-                    nonfinite[member] = _has_nonfinite(tensors.local(param.grad))
+                    grads[member] = tensors.local(param.grad)
+            if grads and not math.isfinite(BACKEND.read(BACKEND.checksum([*grads.values()]))):
+                nonfinite = {m for m, grad in grads.items() if not guards.is_finite(BACKEND, grad)}
         except (TypeError, ValueError) as error:
             failure = error
-        flags = self._agree(failure, torch.stack([has, ~has, nonfinite], dim=1).flatten())
+        mine = [(m in grads, m not in grads, m in nonfinite) for m in range(len(self.slots))]
+        flags = self._agree(failure, [flag for three in mine for flag in three])
         for member, slot in enumerate(self.slots):
             somewhere, missing, bad = flags[3 * member : 3 * member + 3]
             if somewhere and missing:
@@ -80,17 +81,16 @@ class DistributedStep:
         except Exception as error:  # Whatever it is, the others must not be left waiting.
             failure = error
         at_fault = staged.fault.member + 1 if staged and staged.fault else 0
-        (at_fault,) = self._agree(failure, torch.tensor([at_fault], device=self.params[0].device))
+        (at_fault,) = self._agree(failure, [at_fault])
         if not at_fault:
             return staged, None
         slot = self.slots[at_fault - 1]
         return staged, guards.nonfinite_result(self.methods[slot.group], slot.name, "step")
 
-    def _agree(self, failure: Exception | None, values: Tensor) -> list[int]:
+    def _agree(self, failure: Exception | None, values: list[int]) -> list[int]:
         """The largest `values` on any process. If one process has failed, all raise."""
-        values = values.to(torch.int32)
-        failed = values.new_full((1,), failure is not None)
-        any_failed, *largest = self.divisions.everyone.maximum(torch.cat([failed, values]))
+        mine = torch.tensor([int(failure is not None), *values], device=self.params[0].device)
+        any_failed, *largest = self.divisions.everyone.maximum(mine)
         if failure is not None:
             raise failure
         if any_failed:
@@ -147,7 +147,3 @@ def _own_blocks(slot: Slot, tensor: Any) -> Any:
     if not tensors.is_sharded(tensor):
         return tensor
     return cut_share(BACKEND, slot.tiling, slot.share, tensors.whole(tensor))
-
-
-def _has_nonfinite(tensor: Tensor) -> Any:
-    return tensor.numel() > 0 and ~torch.stack(tensor.aminmax()).isfinite().all()

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shampoo_ref.blocks import concat
+
 
 class Team(NamedTuple):
     """A grid of processes, given by this one's group along each axis. With no axis, it is alone."""
@@ -54,4 +56,5 @@ class Team(NamedTuple):
                 work.wait()
             span *= group.size()
         flat = buffer.split_with_sizes([size for of_rank in sizes for size in of_rank])
-        return [torch.cat(flat[item :: len(mine)]) for item in range(len(mine))]
+        items = ([part for part in flat[at :: len(mine)] if len(part)] for at in range(len(mine)))
+        return [concat(torch, parts) for parts in items]
