@@ -36,7 +36,7 @@ class CuPyBackend(Backend):
         capability = f"{digits[:-1]}.{digits[-1]}"
         return gpu.prefers_products(capability, 8 * matrices.itemsize, matrices.shape[1])
 
-    def stack_entries(self, device: Any) -> float:
+    def stack_entries(self, device: Any, total: int) -> float:
         return gpu.STACK_ENTRIES
 
     def memory(self, device: Any) -> float:

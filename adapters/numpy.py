@@ -35,6 +35,9 @@ class NumPyBackend(Backend):
     def contiguous(self, array: Array) -> Array:
         return np.ascontiguousarray(array)
 
+    def stack_entries(self, device: Any, total: int) -> float:
+        return threads.stack_entries(total)
+
     def is_dense(self, array: Any) -> bool:
         return type(array) is np.ndarray or super().is_dense(array)
 

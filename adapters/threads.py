@@ -16,6 +16,11 @@ _MIN_FLOPS_PER_WORKER = 5e6
 _this_thread = threading.local()
 
 
+def stack_entries(total: int) -> float:
+    """A stack for each core, within limits. Many small ones would queue for the GIL."""
+    return min(max(total / (os.cpu_count() or 1), 2**17), 2**20)
+
+
 def count_workers(flops: Sequence[float], threads: Callable[[], int]) -> int:
     """How many workers these items can keep busy, of the threads that the user allows."""
     if len(flops) < 2 or getattr(_this_thread, "is_worker", False):

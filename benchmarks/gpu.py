@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-# Seconds from the start. What one stage leaves unused goes to the next.
-_CHECKS_END, _BENCHMARK_ENDS = 270, 570
+# When the checks and the benchmark must end, in seconds. A rehearsal may have few cores.
+_DEADLINES = {"cuda": (270, 570), "cpu": (900, 1200)}
 
 _TESTS = ["tests/test_hard_inputs.py", "tests/test_checkpoints.py", "tests/test_torch_habits.py"]
 _DESCRIBE = (
@@ -83,8 +83,9 @@ def main() -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     speed = args.out / "speed.json"
     speed.unlink(missing_ok=True)
-    verdicts = run(checks(args.device, args.out), args.out, start + _CHECKS_END)
-    verdicts |= run({"speed": benchmark(args.device, args.out)}, args.out, start + _BENCHMARK_ENDS)
+    checks_end, benchmark_ends = (start + seconds for seconds in _DEADLINES[args.device])
+    verdicts = run(checks(args.device, args.out), args.out, checks_end)
+    verdicts |= run({"speed": benchmark(args.device, args.out)}, args.out, benchmark_ends)
     report: dict[str, Any] = {"version": 1, "machine": json.loads(described.stdout)}
     report |= {"verdicts": verdicts, "seconds": round(time.monotonic() - start)}
     report["speed"] = json.loads(speed.read_text())["cells"] if speed.exists() else []

@@ -26,6 +26,7 @@ _LARGE_BLOCK = 128
 
 
 def measure(cell: Cell, skip: list[str], rounds: int) -> dict[str, Any]:
+    torch.compiler.reset()  # Or else the optimizers of earlier cells count as recompilations.
     results: dict[str, dict[str, float]] = {}
     for algorithm, peer, peers in (
         ("AdamWShampoo", "Meta", cell.meta),

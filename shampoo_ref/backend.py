@@ -150,8 +150,8 @@ class Backend:
         """Whether roots of these matrices come faster from products than from `eigh`."""
         return False
 
-    def stack_entries(self, device: Any) -> float:
-        """How many numbers a stack should hold. This default keeps one in a CPU's cache."""
+    def stack_entries(self, device: Any, total: int) -> float:
+        """How many of `total` numbers one stack should hold. This default fits a CPU's cache."""
         return 2**18
 
     def memory(self, device: Any) -> float:

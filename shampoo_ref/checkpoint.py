@@ -115,12 +115,10 @@ def restore(
     checkpoint: Checkpoint,
 ) -> State:
     """The state that `checkpoint` holds, with each parameter's part on that parameter's device."""
-    try:
-        ordered = guards.in_order(slots, checkpoint.parameters, "saved states")
-    except ValueError as error:
-        raise CheckpointError(f"{error}. Checkpoint.renamed maps one name to another") from None
+    check_names([slot.name for slot in slots], checkpoint)
     loose = {}
-    for member, (slot, saved) in enumerate(zip(slots, ordered, strict=True)):
+    for member, slot in enumerate(slots):
+        saved = checkpoint.parameters[slot.name]
         method = methods[slot.group]
         check_options(method, saved.algorithm, saved.options, f"parameter {slot.name!r}")
         check_shape(slot, saved.shape)
@@ -133,6 +131,13 @@ def restore(
 
 def recorded_options(method: Method) -> dict[str, Any]:
     return {name: _as_json(value) for name, value in method.settings().items()}
+
+
+def check_names(names: Sequence[str], checkpoint: Checkpoint) -> None:
+    try:
+        guards.check_names(names, checkpoint.parameters, "saved states")
+    except ValueError as error:
+        raise CheckpointError(f"{error}. Checkpoint.renamed maps one name to another") from None
 
 
 def check_version(version: Any) -> None:

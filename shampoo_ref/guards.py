@@ -54,16 +54,20 @@ def check_pair(backend: Backend, slot: Slot, param: Array, grad: Array) -> Any:
 
 def in_order(slots: Sequence[Slot], arrays: Mapping[str, Any], what: str) -> list[Any]:
     """The named arrays in the order of `slots`, which must have just those names."""
-    names = dict.fromkeys(slot.name for slot in slots)
-    if names.keys() != arrays.keys():
+    names = [slot.name for slot in slots]
+    check_names(names, arrays, what)
+    return [arrays[name] for name in names]
+
+
+def check_names(names: Sequence[str], arrays: Mapping[str, Any], what: str) -> None:
+    if (known := set(names)) != arrays.keys():
         missing = [name for name in names if name not in arrays]
-        unknown = [name for name in arrays if name not in names]
+        unknown = [name for name in arrays if name not in known]
         problems = [f"there is none for parameter {name!r}" for name in missing[:3]]
         problems += [f"{name!r} is not a parameter" for name in unknown[:3]]
         raise ValueError(
             f"the {what} do not match the optimizer's parameters: {'; '.join(problems)}"
         )
-    return [arrays[name] for name in names]
 
 
 def check_capacity(

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shampoo_ref.aliases import Shape
@@ -95,8 +95,15 @@ def block_entries(block: Shape) -> int:
     return math.prod(block) * (1 + len(block))
 
 
-def plan(tilings: Sequence[Tiling], shares: Sequence[Share], stack_entries: float) -> Layout:
-    """Group equal blocks into stacks of at most about `stack_entries` numbers, evenly."""
+def plan(
+    tilings: Sequence[Tiling],
+    shares: Sequence[Share],
+    stack_entries: Callable[[int], float] = float,
+) -> Layout:
+    """Group equal blocks into even stacks, of at most about `stack_entries(total)` numbers.
+
+    By default, each shape of block has one stack.
+    """
     by_block: dict[Shape, list[tuple[int, int, range]]] = defaultdict(list)
     for member, (tiling, share) in enumerate(zip(tilings, shares, strict=True)):
         for number, (region, held) in enumerate(zip(tiling.regions, share, strict=True)):
@@ -107,7 +114,7 @@ def plan(tilings: Sequence[Tiling], shares: Sequence[Share], stack_entries: floa
         total = sum(len(held) for _, _, held in holdings)
         entries = total * block_entries(block)
         # A power of two, so that the stacks share out evenly among threads.
-        count = 2 ** math.ceil(math.log2(max(1, entries / stack_entries)))
+        count = 2 ** math.ceil(math.log2(max(1, entries / stack_entries(entries))))
         per_stack = math.ceil(total / count)
         for pieces in _fill_stacks(tilings, holdings, per_stack):
             stacks.append(Stack(block, sum(piece.blocks for piece in pieces), tuple(pieces)))

@@ -1,6 +1,7 @@
 """An optimizer's state. It stays stacked between steps, and comes apart per parameter on demand."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -155,7 +156,7 @@ def regroup(
     def form(members: tuple[int, ...]) -> Cohort:
         slots, device = [state.slots[member] for member in members], devices[members[0]]
         tilings, shares = [slot.tiling for slot in slots], [slot.share for slot in slots]
-        layout = plan(tilings, shares, backend.stack_entries(device))
+        layout = plan(tilings, shares, functools.partial(backend.stack_entries, device))
         method = methods[slots[0].group]
         states = [
             loose.pop(member) if member in loose else initial_state(backend, method, slot, device)

@@ -156,6 +156,27 @@ def test_a_mixed_model_gets_adamw_for_vectors_and_skips_as_one():
     assert relative_error(params["b"], np.asarray(adamw["b"])) < 3e-7
 
 
+def test_a_mixed_model_goes_on_from_torch():
+    import torch
+
+    from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
+
+    model = torch.nn.ParameterDict({name: torch.tensor(value) for name, value in START.items()})
+    optimizer = AdamWShampoo(mixed_groups(model), lr=0.1)
+    for grads in GRADIENTS[:3]:
+        for name, param in model.items():
+            param.grad = torch.tensor(grads[name])
+        optimizer.step()
+    tx = mixed(adamw_shampoo(0.1), adamw_shampoo(0.1, diagonal=True))
+    params = {name: param.detach().numpy() for name, param in model.items()}
+    params, state = train(tx, GRADIENTS[3:], (params, tx.restore(optimizer.checkpoint(), params)))
+    assert relative_error(params["w"], guide().values()["w"]) < 3e-7
+    assert relative_error(params["b"], guide(diagonal=True).values()["b"]) < 3e-7
+    assert tx.summary(params) == optimizer.summary()
+    optimizer.restore(tx.checkpoint(state, params))
+    assert [optimizer.state[param]["step"] for param in model.values()] == [6, 6]
+
+
 def test_flax_nnx():
     from flax import nnx
 

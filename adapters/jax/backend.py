@@ -80,10 +80,9 @@ class JaxBackend(Backend):
     def has_dtype(self, name: str, device: Any) -> bool:
         return name == "float32" or jax.default_backend() in ("cpu", "gpu")
 
-    def stack_entries(self, device: Any) -> float:
-        return (
-            super().stack_entries(device) if jax.default_backend() == "cpu" else gpu.STACK_ENTRIES
-        )
+    def stack_entries(self, device: Any, total: int) -> float:
+        on_cpu = jax.default_backend() == "cpu"
+        return super().stack_entries(device, total) if on_cpu else gpu.STACK_ENTRIES
 
     def memory(self, device: Any) -> float:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

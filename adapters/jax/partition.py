@@ -1,6 +1,7 @@
 """Give embeddings, biases and norms a transformation of their own."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,6 +10,38 @@ import optax
 
 from shampoo_ref.adapters.jax.state import ShampooState, named_leaves
 from shampoo_ref.aliases import Tree
+from shampoo_ref.checkpoint import Checkpoint, check_names
+from shampoo_ref.summary import Summary
+
+
+class Mixed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """If both parts are this library's, it has their summary and portable checkpoints too."""
+
+    parts: Mapping[str, Any]
+    labels: Callable[[Tree], Tree]
+
+    def summary(self, params: Tree) -> Summary:
+        summaries = [part.summary(self._share(label, params)) for label, part in self.parts.items()]
+        return Summary(tuple(row for summary in summaries for row in summary.parameters))
+
+    def checkpoint(self, state: Any, params: Tree) -> Checkpoint:
+        weights, others = (
+            part.checkpoint(state.inner_states[label].inner_state, self._share(label, params))
+            for label, part in self.parts.items()
+        )
+        return Checkpoint(weights.parameters | others.parameters, weights.skipped_steps)
+
+    def restore(self, saved: Checkpoint, params: Tree) -> Any:
+        check_names(list(named_leaves(params)), saved)
+        states = {}
+        for label, part in self.parts.items():
+            share = self._share(label, params)
+            its_own = saved.renamed({name: name for name in named_leaves(share)})
+            states[label] = optax.MaskedState(part.restore(its_own, share))
+        return optax.PartitionState(states)
+
+    def _share(self, label: str, params: Tree) -> Tree:
+        return jax.tree.map(lambda x, of: x if of == label else None, params, self.labels(params))
 
 
 def is_embedding_or_vector(name: str, param: Any) -> bool:
@@ -19,7 +52,7 @@ def mixed(
     weights: optax.GradientTransformation,
     others: optax.GradientTransformation,
     is_other: Callable[[str, Any], bool] = is_embedding_or_vector,
-) -> optax.GradientTransformationExtraArgs:
+) -> Mixed:
     """`optax.partition` by each leaf's dotted name and value, except that both parts skip together.
 
     For example, `mixed(adamw_shampoo(0.02), adamw_shampoo(0.002, diagonal=True))`.
@@ -30,18 +63,23 @@ def mixed(
         names = ["others" if other else "weights" for other in chosen]
         return jax.tree.unflatten(jax.tree.structure(tree), names)
 
-    parts = optax.partition({"weights": weights, "others": others}, labels)
+    parts = {"weights": weights, "others": others}
+    partition = optax.partition(parts, labels)
+    created = Mixed(partition.init, functools.partial(_update_or_skip, partition))
+    created.parts, created.labels = parts, labels
+    return created
 
-    def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
-        updates, advanced = parts.update(grads, state, params, **extra)
-        skip = _skipped_steps(advanced) > _skipped_steps(state)
-        counted = jax.tree.map(_count_skip, state, is_leaf=_is_ours)
-        return (
-            jax.tree.map(lambda update: jnp.where(skip, 0, update), updates),
-            jax.tree.map(lambda old, new: jnp.where(skip, old, new), counted, advanced),
-        )
 
-    return optax.GradientTransformationExtraArgs(parts.init, update)
+def _update_or_skip(
+    partition: Any, grads: Tree, state: Any, params: Tree = None, **extra: Any
+) -> tuple[Tree, Any]:
+    updates, advanced = partition.update(grads, state, params, **extra)
+    skip = _skipped_steps(advanced) > _skipped_steps(state)
+    counted = jax.tree.map(_count_skip, state, is_leaf=_is_ours)
+    return (
+        jax.tree.map(lambda update: jnp.where(skip, 0, update), updates),
+        jax.tree.map(lambda old, new: jnp.where(skip, old, new), counted, advanced),
+    )
 
 
 def _is_ours(node: Any) -> bool:

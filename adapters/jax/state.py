@@ -1,7 +1,6 @@
 """The state as a pytree: one stack for each shape of block."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ def _is_flax_box(node: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def layout_of(slots: tuple[Slot, ...]) -> Layout:
-    return plan([slot.tiling for slot in slots], [slot.share for slot in slots], math.inf)
+    return plan([slot.tiling for slot in slots], [slot.share for slot in slots])
 
 
 def key_of(stack: Stack) -> str:

@@ -86,7 +86,8 @@ def _step(
 def _advance_in_chunks(method: Method, shared: Any, stacks: Any) -> Any:
     """Loop over equal parts of a large stack, so that the scratch arrays stay small."""
     blocks, *block = stacks[1].shape
-    most = max(1, BACKEND.stack_entries(None) // block_entries(tuple(block)))
+    entries = block_entries(tuple(block))
+    most = max(1, BACKEND.stack_entries(None, blocks * entries) // entries)
     size = max(n for n in range(1, min(int(most), blocks) + 1) if blocks % n == 0)
     if size == blocks:
         return _advance_blocks(method, shared, stacks)

@@ -20,6 +20,8 @@ from shampoo_ref.backend import Backend
 T = TypeVar("T")
 R = TypeVar("R")
 
+_TINY_FLOPS = 1e7
+
 
 class TorchBackend(Backend):
     solver_errors = (torch.linalg.LinAlgError,)  # type: ignore[attr-defined]
@@ -46,11 +48,15 @@ class TorchBackend(Backend):
     def map(
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
-        workers = threads.count_workers(flops, torch.get_num_threads) if device.type == "cpu" else 1
-        if workers == 1 or not _openmp().lib_controllers:
+        if device.type != "cpu":
             return super().map(function, items, flops, device)
-        scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
-        return threads.spread(function, items, flops, workers, scope)
+        workers = threads.count_workers(flops, torch.get_num_threads)
+        if workers > 1 and _openmp().lib_controllers:
+            scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
+            return threads.spread(function, items, flops, workers, scope)
+        # MKL would wake its threads even for a tiny product, which takes longer than the product.
+        with _mkl_threads(1) if max(flops, default=0) < _TINY_FLOPS else contextlib.nullcontext():
+            return super().map(function, items, flops, device)
 
     def checksum(self, arrays: Sequence[Array]) -> Array:
         if arrays[0].is_cpu:  # Reads are free here, and cheaper than adding tensors.
@@ -107,8 +113,8 @@ class TorchBackend(Backend):
             matrices.shape[1],
         )
 
-    def stack_entries(self, device: Any) -> float:
-        return super().stack_entries(device) if device.type == "cpu" else gpu.STACK_ENTRIES
+    def stack_entries(self, device: Any, total: int) -> float:
+        return threads.stack_entries(total) if device.type == "cpu" else gpu.STACK_ENTRIES
 
     def memory(self, device: Any) -> float:
         if device.type == "cuda":
@@ -123,10 +129,15 @@ BACKEND = TorchBackend()
 def _worker_scope(limit: int) -> Iterator[None]:
     """Limit this thread alone. `torch.set_num_threads` would change MKL for the whole process."""
     torch.get_num_threads()  # A thread's first call resets its limits, so get that over with.
+    with _mkl_threads(limit), _openmp().limit(limits=limit), torch.inference_mode():
+        yield
+
+
+@contextlib.contextmanager
+def _mkl_threads(limit: int) -> Iterator[None]:
     previous = _set_mkl_threads()(limit)
     try:
-        with _openmp().limit(limits=limit), torch.inference_mode():
-            yield
+        yield
     finally:
         _set_mkl_threads()(previous)
 

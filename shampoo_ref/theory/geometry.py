@@ -102,7 +102,7 @@ class Block:
 def read_blocks(
     method: Shampoo, slot: Slot, state: ParameterState, grad: Array | None
 ) -> Iterator[Block]:
-    layout, dtype = plan([slot.tiling], [slot.share], math.inf), np.dtype(method.state_dtype)
+    layout, dtype = plan([slot.tiling], [slot.share]), np.dtype(method.state_dtype)
     for region, stack, saved in zip(slot.tiling.regions, layout.stacks, state.regions, strict=True):
         grads = None if grad is None else gather(HOST, layout, stack, [grad], dtype)
         step = Step(HOST, stack.blocks, stack.block, dtype, "cpu", state.steps, grads)
