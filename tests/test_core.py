@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import os
 import subprocess
 import sys
 
@@ -174,3 +175,17 @@ def test_threads_change_neither_the_result_nor_the_users_settings():
                     expected = np.hstack((left * (s / np.hypot(s, 1))[:, None]) @ right)
                     assert relative_error(-value, expected) < tolerance
         assert (threadpoolctl.threadpool_info(), torch.__config__.parallel_info()) == before
+
+
+def test_a_tiny_step_as_the_first_use_of_torch_leaves_its_threads_alone():
+    def threads_after(work):
+        script = f"import torch; {work}; print(torch.get_num_threads())"
+        environment = os.environ | {"OMP_NUM_THREADS": "2"}
+        return subprocess.check_output([sys.executable, "-c", script], env=environment)
+
+    step = (
+        "from shampoo_ref.adapters.torch import FullMatrixAdaGrad; "
+        "p = torch.nn.Parameter(torch.tensor([1.0] * 8)); p.grad = p.detach(); "
+        "FullMatrixAdaGrad([p]).step()"
+    )
+    assert threads_after(step) == threads_after("pass")

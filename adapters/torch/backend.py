@@ -128,13 +128,13 @@ BACKEND = TorchBackend()
 @contextlib.contextmanager
 def _worker_scope(limit: int) -> Iterator[None]:
     """Limit this thread alone. `torch.set_num_threads` would change MKL for the whole process."""
-    torch.get_num_threads()  # A thread's first call resets its limits, so get that over with.
     with _mkl_threads(limit), _openmp().limit(limits=limit), torch.inference_mode():
         yield
 
 
 @contextlib.contextmanager
 def _mkl_threads(limit: int) -> Iterator[None]:
+    torch.get_num_threads()  # On a thread's first use, Torch copies MKL's limit for good.
     previous = _set_mkl_threads()(limit)
     try:
         yield
