@@ -61,4 +61,5 @@ for step in range(31):
 
 if arguments.checkpoint:
     dcp.save(saved_state(), checkpoint_id=arguments.checkpoint)
+dist.barrier()  # Gloo aborts if Python exits while its threads are still releasing tensors.
 dist.destroy_process_group()

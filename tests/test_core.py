@@ -115,7 +115,8 @@ class HostReads(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        reads = ("item.default", "is_nonzero.default", "_local_scalar_dense.default")
+        if operation.__name__ in reads and args[0].is_meta:
             self.count += 1
             return 0.0
         return operation(*args, **(kwargs or {}))

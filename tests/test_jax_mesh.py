@@ -89,6 +89,6 @@ def test_each_device_decomposes_only_its_own_blocks():
     tx = adapter.shampoo(block_size=3)
     params = shard(START, mesh_of(4))
     program = str(jax.make_jaxpr(tx.update)(params, tx.init(params)))
-    # There are 16 blocks of 3×3, and each loop around `eigh` runs over a device's 4.
-    assert "length=4" in program
-    assert "length=16" not in program
+    # There are 16 blocks of 3×3. The loop around `eigh` runs over L and R of a device's 4.
+    assert "length=8" in program
+    assert "length=32" not in program
