@@ -14,6 +14,8 @@ from tests.interfaces import Jax, JaxJit, NumPy, draw, relative_error, supported
 SHAPES = {"first": (4, 3), "second": (4, 3)}
 ZEROS = {name: np.zeros(shape) for name, shape in SHAPES.items()}
 GRADIENTS = draw(SHAPES, 4)
+# However ill-conditioned the oracle finds a case, no error may be larger than this.
+LOOSEST = 1e-3
 
 
 def single(arrays):
@@ -30,8 +32,7 @@ def assert_exact(run, algorithm, gradients, profile="float64", **options):
     for name, value in run.values().items():
         steps = [grads[name] for grads in gradients]
         expected, tolerance = exact_total(algorithm, steps, profile, **options)
-        assert tolerance < 1e-2, "a looser check could not fail"
-        assert relative_error(value, expected) <= tolerance, name
+        assert relative_error(value, expected) <= min(tolerance, LOOSEST), name
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
@@ -244,7 +245,7 @@ def test_blocks_of_very_different_scale_are_independent(interface, algorithm):
     run = interface(algorithm, {"w": np.zeros((8, 3))}, lr=1.0, block_size=4).step(*joined)
     for block, name in zip(np.split(run.values()["w"], 2), SHAPES, strict=True):
         expected, tolerance = exact_total(algorithm, [grads[name] for grads in gradients])
-        assert relative_error(block, expected) <= tolerance < 1e-2
+        assert relative_error(block, expected) <= min(tolerance, LOOSEST)
 
 
 @pytest.mark.parametrize(
