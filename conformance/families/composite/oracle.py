@@ -14,7 +14,6 @@ from shampoo_ref.conformance.oracle.run import Block
 
 _TIE = mp.mpf(10) ** -28
 _NOISE = mp.mpf(10) ** -45
-_DIGITS_LOST = 0.15  # A port's solver may stop short of rounding by this share of the digits.
 _LOG_RIDGES = (mp.mpf(-95), mp.mpf(60))
 
 
@@ -39,7 +38,7 @@ def oracle(ar: Arithmetic, block: Block) -> Exact:
         ridge = _root(lambda ridge: 1 - norm(program.solve(ridge)) / options["radius"])
     y = program.solve(ridge) if ridge < mp.inf else x * 0
     # A solver's error is relative to its whole answer, but it leaves zeros and bounds exact.
-    size = exact([max(abs(z)) * ar.u**-_DIGITS_LOST] * x.size)
+    size = exact([max(abs(z))] * x.size)
     error = np.where((y == 0) | (y == lower) | (y == upper), 0, ar.stored(size) - size)
     return exact(y + error - x).reshape(block.param.shape)
 
