@@ -31,12 +31,12 @@ class CuPyBackend(Backend):
     def has_dtype(self, name: str, device: Any) -> bool:
         return True
 
-    def prefers_products(self, matrices: Array) -> bool:
+    def eigh_cost(self, matrices: Array) -> float:
         digits = matrices.device.compute_capability  # Such as "90".
         capability = f"{digits[:-1]}.{digits[-1]}"
-        return gpu.prefers_products(capability, 8 * matrices.itemsize, matrices.shape[1])
+        return gpu.eigh_cost(capability, 8 * matrices.itemsize, matrices.shape[1])
 
-    def stack_entries(self, device: Any, total: int) -> float:
+    def stack_entries(self, device: Any, total: int, flops: float) -> float:
         return gpu.STACK_ENTRIES
 
     def memory(self, device: Any) -> float:

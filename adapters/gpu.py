@@ -1,5 +1,7 @@
 """What the adapters assume of a CUDA GPU."""
 
+import math
+
 # A GPU wants few, large kernels. This bounds a stack at 256 MB in float64.
 STACK_ENTRIES = 2**25
 
@@ -10,6 +12,7 @@ _FAST_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")
 _SLOW_EIGH_SIZES = range(33, 2049)
 
 
-def prefers_products(compute_capability: str, bits: int, size: int) -> bool:
-    """Whether a hundred batched products should beat an `eigh` call for each matrix."""
-    return size in _SLOW_EIGH_SIZES and (bits == 32 or compute_capability in _FAST_FLOAT64)
+def eigh_cost(compute_capability: str, bits: int, size: int) -> float:
+    """Any number of batched products should beat an `eigh` call for each matrix, or none."""
+    fast_products = bits == 32 or compute_capability in _FAST_FLOAT64
+    return math.inf if fast_products and size in _SLOW_EIGH_SIZES else 0

@@ -1,6 +1,7 @@
 """In-place optimizers for NumPy arrays: `AdamWShampoo([w, b], lr=0.02).step([gw, gb])`."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 import threadpoolctl
 
 from shampoo_ref import methods
-from shampoo_ref.adapters import threads
+from shampoo_ref.adapters import cpu, threads
 from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
 from shampoo_ref.aliases import Array
 from shampoo_ref.backend import Backend
@@ -18,16 +19,30 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Below this, waking a thread and sharing the GIL cost more than they save.
+_MIN_FLOPS_PER_WORKER = 4e7
+
 
 class NumPyBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__(array_api_compat.numpy)
+        cpu.keep_scratch_mapped()
+
     def map(
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
-        workers = threads.count_workers(flops, _blas_threads)
+        workers = threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, _blas_threads)
         if workers == 1:
             return super().map(function, items, flops, device)
         with _blas().limit(limits=_blas_threads() // workers):
             return threads.spread(function, items, flops, workers, self.scope)
+
+    def norms(self, stack: Array) -> Array:
+        flat = stack.reshape(len(stack), math.prod(stack.shape[1:]))
+        return np.sqrt(np.vecdot(flat, flat))
+
+    def norms_if_moderate(self, stack: Array) -> Array | None:
+        return norms if cpu.are_moderate(norms := self.norms(stack)) else None
 
     def device(self, array: Array) -> Any:
         return "cpu"
@@ -35,8 +50,11 @@ class NumPyBackend(Backend):
     def contiguous(self, array: Array) -> Array:
         return np.ascontiguousarray(array)
 
-    def stack_entries(self, device: Any, total: int) -> float:
-        return threads.stack_entries(total)
+    def eigh_cost(self, matrices: Array) -> float:
+        return cpu.eigh_cost("numpy", 8 * matrices.itemsize, matrices.shape)
+
+    def stack_entries(self, device: Any, total: int, flops: float) -> float:
+        return threads.stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
 
     def is_dense(self, array: Any) -> bool:
         return type(array) is np.ndarray or super().is_dense(array)
@@ -54,7 +72,7 @@ def _blas_threads() -> int:
 
 def from_method(method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]]:
     """A NumPy optimizer class that takes the parameters, then the method's options."""
-    return optimizer_class(method, NumPyBackend(array_api_compat.numpy), __name__)
+    return optimizer_class(method, NumPyBackend(), __name__)
 
 
 AdamWShampoo = from_method(methods.AdamWShampoo)

@@ -11,21 +11,21 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Below this, waking a thread and sharing the GIL cost more than they save.
-_MIN_FLOPS_PER_WORKER = 5e6
+_MAX_STACK_ENTRIES = 2**20  # Larger stacks fall out of the cache.
 _this_thread = threading.local()
 
 
-def stack_entries(total: int) -> float:
-    """A stack for each core, within limits. Many small ones would queue for the GIL."""
-    return min(max(total / (os.cpu_count() or 1), 2**17), 2**20)
+def stack_entries(total: int, flops: float, least: float) -> float:
+    """A stack for each core that can get `least` flops. Many small ones would queue for the GIL."""
+    workers = min(max(round(flops / least), 1), os.cpu_count() or 1)
+    return min(total / workers, _MAX_STACK_ENTRIES)
 
 
-def count_workers(flops: Sequence[float], threads: Callable[[], int]) -> int:
-    """How many workers these items can keep busy, of the threads that the user allows."""
+def count_workers(flops: Sequence[float], least: float, threads: Callable[[], int]) -> int:
+    """How many of the user's threads these items can give `least` flops each."""
     if len(flops) < 2 or getattr(_this_thread, "is_worker", False):
         return 1
-    busy = round(sum(flops) / max(*flops, _MIN_FLOPS_PER_WORKER))
+    busy = round(sum(flops) / max(*flops, least))
     return min(busy, threads()) if busy > 1 else 1
 
 

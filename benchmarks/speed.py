@@ -110,6 +110,7 @@ def main() -> None:
         "--workloads", nargs="+", help="matrix, conv, gpt2, resnet50 or WIDTHxLAYERS"
     )
     parser.add_argument("--every", nargs="+", type=int, default=[1, 20], help="refresh_every")
+    parser.add_argument("--decay", type=float, default=0.0, help="of the gradients' spectrum")
     parser.add_argument("--skip", nargs="+", default=[], help="such as compiled, core or Google")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -124,7 +125,8 @@ def main() -> None:
     for workload in map(by_name, args.workloads) if args.workloads else usual:
         for every in args.every:
             print(f"{workload.name}, refresh_every={every}", file=sys.stderr)
-            run["cells"].append(measure(Cell(workload, every, args.device), args.skip, args.rounds))
+            cell = Cell(workload._replace(decay=args.decay), every, args.device)
+            run["cells"].append(measure(cell, args.skip, args.rounds))
             if args.json:
                 args.json.write_text(json.dumps(run, indent=1))
     print(speed_report.tables(run))

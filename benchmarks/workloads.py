@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.fft
 
 Shape = tuple[int, ...]
 
@@ -11,14 +12,28 @@ class Workload(NamedTuple):
     name: str
     shapes: list[Shape]
     block_size: int
+    decay: float = 0.0
 
     def gradients(self, count: int = 4) -> list[list[np.ndarray]]:
-        """`count` sets of seeded float32 gradients, for a run to cycle through."""
+        """`count` sets of seeded float32 gradients, for a run to cycle through.
+
+        They are Gaussian. Along each axis, their covariance's i-th eigenvalue is i^(−decay).
+        """
         rng = np.random.default_rng(0)
-        return [
+        sets = [
             [rng.standard_normal(shape, dtype=np.float32) for shape in self.shapes]
             for _ in range(count)
         ]
+        return [[_correlate(grad, self.decay) for grad in grads] for grads in sets]
+
+
+def _correlate(noise: np.ndarray, decay: float) -> np.ndarray:
+    """Scale each frequency, so that the covariance is dense. The mean square stays 1."""
+    for axis, size in enumerate(noise.shape if decay else ()):
+        scales = np.arange(1, size + 1, dtype=np.float32) ** (-decay / 2)
+        scaled = np.moveaxis(noise, axis, -1) * (scales / np.sqrt(np.mean(scales**2)))
+        noise = np.moveaxis(scipy.fft.idct(scaled, norm="ortho"), -1, axis)
+    return np.ascontiguousarray(noise)
 
 
 def transformer(width: int, layers: int) -> Workload:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-import array_api_compat.numpy
 import array_api_strict
 import numpy as np
 
@@ -72,7 +71,7 @@ def runners(
 
 def on_numpy(method: Method, inputs: Inputs) -> Run:
     """The arrays are read-only, so a stage that writes into one fails."""
-    backend = NumPyBackend(array_api_compat.numpy)
+    backend = NumPyBackend()
     return _record("numpy", backend, "cpu", method, inputs, _advance_read_only)
 
 

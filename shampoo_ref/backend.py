@@ -54,13 +54,16 @@ class Backend:
         return function(stack)
 
     def redo(
-        self, missed: Array, results: Array, function: Callable[[Array], Array], stack: Array
+        self, missed: Array, results: Array, function: Callable[..., Array], stacks: Sequence[Array]
     ) -> Array:
-        """`results`, with `function` of `stack` in place of each block that `missed`."""
+        """`results`, with `function` of `stacks` in place of each block that `missed`."""
         xp = self.xp
         if self.holds(xp.all(~missed)):
             return results
-        redone = function(xp.take(stack, xp.nonzero(missed)[0], axis=0))
+        if self.holds(xp.all(missed)):
+            return function(*stacks)
+        (chosen,) = xp.nonzero(missed)
+        redone = function(*(xp.take(stack, chosen, axis=0) for stack in stacks))
         places = xp.arange(results.shape[0], device=self.device(results))
         behind = xp.cumulative_sum(xp.astype(missed, places.dtype)) + (results.shape[0] - 1)
         return xp.take(xp.concat([results, redone]), xp.where(missed, behind, places), axis=0)
@@ -75,6 +78,21 @@ class Backend:
 
     def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
         return keep * old + weight * new
+
+    def combine(self, weights: Sequence[float], arrays: Sequence[Array]) -> Array:
+        """Σ weight·array. The first array has the result's shape."""
+        total = weights[0] * arrays[0]
+        for weight, array in zip(weights[1:], arrays[1:], strict=True):
+            total += weight * array
+        return total
+
+    def norms(self, stack: Array) -> Array:
+        """Each block's Frobenius norm. The squares may overflow or underflow."""
+        return self.xp.linalg.vector_norm(stack, axis=tuple(range(1, stack.ndim)))
+
+    def norms_if_moderate(self, stack: Array) -> Array | None:
+        """`norms`, if a look at them is free and shows that the squares were in range."""
+        return None
 
     def matmul(self, left: Array, right: Array) -> Array:
         return left @ right
@@ -146,12 +164,15 @@ class Backend:
     def has_dtype(self, name: str, device: Any) -> bool:
         return name in self.xp.__array_namespace_info__().dtypes(device=device)
 
-    def prefers_products(self, matrices: Array) -> bool:
-        """Whether roots of these matrices come faster from products than from `eigh`."""
-        return False
+    def eigh_cost(self, matrices: Array) -> float:
+        """How many products of these matrices take as long as `eigh`. 0 leaves them to `eigh`."""
+        return 0
 
-    def stack_entries(self, device: Any, total: int) -> float:
-        """How many of `total` numbers one stack should hold. This default fits a CPU's cache."""
+    def stack_entries(self, device: Any, total: int, flops: float) -> float:
+        """How many of `total` numbers, whose step costs `flops`, one stack should hold.
+
+        This default fits a CPU's cache.
+        """
         return 2**18
 
     def memory(self, device: Any) -> float:

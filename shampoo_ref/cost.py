@@ -7,7 +7,7 @@ from shampoo_ref.stages import Method
 
 # An eigendecomposition, and a pass through memory, in the flops of a product that takes as long.
 _EIGH_CUBIC, _EIGH_QUADRATIC = 10, 2000
-FLOPS_PER_PASS = 50
+_FLOPS_PER_PASS = 50
 _PASSES = 4
 
 
@@ -17,5 +17,5 @@ def flops(method: Method, block: Shape, refresh: float | None = None) -> float:
         refresh = 1 / getattr(method, "refresh_every", 1)
     longest = 0 if getattr(method, "diagonal", False) else getattr(method, "max_dim", math.inf)
     sizes = [size for size in block if size <= longest]
-    products = math.prod(block) * (4 * sum(sizes) + _PASSES * FLOPS_PER_PASS)
+    products = math.prod(block) * (4 * sum(sizes) + _PASSES * _FLOPS_PER_PASS)
     return products + refresh * sum(_EIGH_CUBIC * n**3 + _EIGH_QUADRATIC * n**2 for n in sizes)

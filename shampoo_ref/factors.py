@@ -8,6 +8,8 @@ from shampoo_ref.backend import Backend
 
 def unfold(backend: Backend, stack: Array, axis: int) -> Array:
     """mat_axis: each block as a matrix whose rows run along `axis`."""
+    if stack.ndim == 2:
+        return stack[:, :, None]
     if stack.ndim == 3:
         return stack.mT if axis else stack
     moved = backend.xp.moveaxis(stack, axis + 1, 1)
@@ -31,6 +33,8 @@ def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Ar
     if matrix.ndim == 2:
         along_axis = [size if other == axis else 1 for other, size in enumerate(shape)]
         return stack * xp.reshape(matrix, (blocks, *along_axis))
+    if len(shape) == 1:
+        return backend.matmul(matrix, stack[:, :, None])[:, :, 0]
     if len(shape) == 2:
         return backend.matmul(stack, matrix.mT) if axis else backend.matmul(matrix, stack)
     product = backend.matmul(matrix, unfold(backend, stack, axis))
@@ -40,10 +44,12 @@ def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Ar
 
 def block_norms(backend: Backend, stack: Array) -> Array:
     """Each block's Frobenius norm, without overflow or underflow in the squares."""
+    if (norms := backend.norms_if_moderate(stack)) is not None:
+        return norms
     xp = backend.xp
-    flat = xp.reshape(stack, (stack.shape[0], math.prod(stack.shape[1:])))
-    peak = xp.max(xp.abs(flat), axis=1) + xp.finfo(stack.dtype).smallest_normal
-    return peak * xp.linalg.vector_norm(flat / peak[:, None], axis=1)
+    peak = xp.max(xp.abs(stack), axis=tuple(range(1, stack.ndim)), keepdims=True)
+    peak = peak + xp.finfo(stack.dtype).smallest_normal
+    return xp.reshape(peak, (-1,)) * backend.norms(stack / peak)
 
 
 def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:
@@ -56,3 +62,9 @@ def rescale(backend: Backend, stack: Array, norms: Array, wanted: Array) -> Arra
     return scale_blocks(
         backend, stack, wanted / (norms + backend.xp.astype(norms == 0, norms.dtype))
     )
+
+
+def limit(backend: Backend, stack: Array, norms: Array, most: Array) -> Array:
+    """Scale down each block whose norm is above `most`."""
+    xp = backend.xp
+    return scale_blocks(backend, stack, xp.where(norms > most, most / norms, xp.ones_like(most)))

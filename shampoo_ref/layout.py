@@ -98,9 +98,9 @@ def block_entries(block: Shape) -> int:
 def plan(
     tilings: Sequence[Tiling],
     shares: Sequence[Share],
-    stack_entries: Callable[[int], float] = float,
+    stack_entries: Callable[[Shape, int], float] = lambda block, blocks: math.inf,
 ) -> Layout:
-    """Group equal blocks into even stacks, of at most about `stack_entries(total)` numbers.
+    """Group equal blocks into even stacks, of up to about `stack_entries(block, blocks)` numbers.
 
     By default, each shape of block has one stack.
     """
@@ -114,7 +114,7 @@ def plan(
         total = sum(len(held) for _, _, held in holdings)
         entries = total * block_entries(block)
         # A power of two, so that the stacks share out evenly among threads.
-        count = 2 ** math.ceil(math.log2(max(1, entries / stack_entries(entries))))
+        count = 2 ** math.ceil(math.log2(max(1, entries / stack_entries(block, total))))
         per_stack = math.ceil(total / count)
         for pieces in _fill_stacks(tilings, holdings, per_stack):
             stacks.append(Stack(block, sum(piece.blocks for piece in pieces), tuple(pieces)))

@@ -1,66 +1,111 @@
-"""Inverse roots from matrix products alone, for hardware on which `eigh` is slow."""
+"""Inverse p-th roots from matrix products alone, by a coupled iteration of high order.
 
-import functools
+From X = I and M = A, each lift keeps M = XᵖA, and brings M closer to I:
+
+    T = t(M − I)        X ← TX        M ← T^(p/2)·M·T^(p/2)
+
+Once M is provably near I, a last polynomial gives M^(−1/p) to rounding. So the work follows the
+logarithm of A's condition number. The order of each product matters, as does squaring without a
+transpose: any other choice lets rounding grow along A's weak directions.
+"""
+
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from shampoo_ref import polynomials
 from shampoo_ref.aliases import Array
 from shampoo_ref.backend import Backend
 
-# The optimal step sends the largest eigenvalue next to the smallest, where rounding would swamp
-# it. Scaling as if none were below this costs about two more steps.
-_CUSHION = 0.1
-_RESIDUAL_IN_ULPS = 8
-_MAX_RESIDUAL = 0.1
+_MAX_P = 16
 
 
-def halvings(exponent: float) -> int:
-    """j, if the exponent is 2^(−j) for some j ≥ 1, which the iteration can reach. Otherwise 0."""
-    mantissa, power = math.frexp(exponent)
-    return max(1 - power, 0) if mantissa == 0.5 else 0
+class _Iterate(NamedTuple):
+    lifts: Array
+    x: Array
+    m: Array
+    powers: tuple[Array, Array, Array]  # E, E² and E³, for E = M − I.
+    near: Array  # For each matrix, whether the last polynomial may follow.
 
 
-def inverse_root(
-    backend: Backend, matrices: Array, exponent: float, lowest: float
-) -> tuple[Array, Array]:
-    """A^(−exponent) for eigenvalues in [lowest, 1], and for each matrix, whether it converged."""
-    root, inverse, converged = square_roots(backend, matrices, lowest)
-    if exponent == 0.5:
-        return inverse, converged
-    inverse, also_converged = inverse_root(backend, root, 2 * exponent, math.sqrt(lowest))
-    return inverse, converged & also_converged
+def degree(exponent: float) -> int:
+    """p, if the exponent is 1/p for an even p that the iteration can reach. Otherwise 0."""
+    return next((p for p in range(2, _MAX_P + 1, 2) if exponent == 1 / p), 0)
 
 
-def square_roots(backend: Backend, matrices: Array, lowest: float) -> tuple[Array, Array, Array]:
-    """Y = A^(1/2) and Z = A^(−1/2), by the coupled iteration, and whether ZY reached I:
+def lifts_for(p: int, condition: float) -> int:
+    """How many lifts reach a matrix whose Frobenius norm is `condition` least eigenvalues."""
+    lift = polynomials.lift(p)
+    return 1 + math.ceil(math.log(condition * lift.lowest, lift.growth))
 
-    T = (3αI − α³ZY)/2        Y ← YT        Z ← TZ
+
+def inverse_root(backend: Backend, matrices: Array, p: int, most_lifts: int) -> tuple[Array, Array]:
+    """A^(−1/p), and a floor under A's eigenvalues, which is 0 for a matrix that did not converge.
+
+    The entries must be of order 1.
     """
-    xp, dtype, device = backend.xp, matrices.dtype, backend.device(matrices)
-    ulp = float(xp.finfo(dtype).eps)
-    schedule = _schedule(lowest, ulp)
-    alphas = xp.asarray(schedule, dtype=dtype, device=device)
-    identity = xp.eye(matrices.shape[1], dtype=dtype, device=device)
+    xp, size, lift = backend.xp, matrices.shape[1], polynomials.lift(p)
+    identity = xp.eye(size, dtype=matrices.dtype, device=backend.device(matrices))
+    # ‖E³‖_F^(1/3) bounds E's eigenvalues, and overstates them by at most size^(1/6).
+    radius = min(lift.ripple * size ** (1 / 6), 0.5)
 
-    def iterate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        done, root, inverse = carry
-        alpha = alphas[done]
-        step = 1.5 * alpha * identity - 0.5 * alpha**3 * backend.matmul(inverse, root)
-        return done + 1, backend.matmul(root, step), backend.matmul(step, inverse)
+    def iterate(lifts: Array, x: Array, m: Array, e: Array, square: Array) -> _Iterate:
+        cube = backend.matmul(square, e)
+        return _Iterate(lifts, x, m, (e, square, cube), backend.norms(cube) <= radius**3)
 
-    start = 0, matrices, xp.zeros_like(matrices) + identity
-    _, root, inverse = backend.while_loop(lambda carry: carry[0] < len(schedule), iterate, start)
-    norm = xp.linalg.matrix_norm
-    residual = norm(backend.matmul(inverse, root) - identity)
-    rounding = _RESIDUAL_IN_ULPS * ulp * norm(inverse) * norm(root)
-    return root, inverse, (residual <= rounding) & (residual <= _MAX_RESIDUAL)
+    def lift_once(now: _Iterate) -> _Iterate:
+        t = _evaluate(backend, lift.coefficients, identity, now.powers)
+        half = _power(backend, t, p // 2)
+        m = backend.matmul(backend.matmul(half, now.m), half)
+        x = backend.cond(now.lifts == 0, lambda: t, lambda: backend.matmul(t, now.x))
+        e = m - identity
+        return iterate(now.lifts + 1, x, m, e, backend.matmul(e, e))
+
+    def unfinished(now: _Iterate) -> Array:
+        return (now.lifts == 0) | ((now.lifts < most_lifts) & ~xp.all(now.near))
+
+    # ‖A²‖_F^(1/2) is above the largest eigenvalue, and much nearer to it than ‖A‖_F is.
+    square = backend.matmul(matrices, matrices)
+    scale = 2 / xp.sqrt(backend.norms(square))[:, None, None]
+    m = matrices * scale
+    square = backend.combine((1, -2, 1), (square * (scale * scale), m, identity))
+    last = backend.while_loop(unfinished, lift_once, iterate(0, m, m, m - identity, square))
+
+    finish = polynomials.finish(p, radius, float(xp.finfo(matrices.dtype).eps))
+    t = _evaluate(backend, finish, identity, last.powers)
+    floor = (1 - radius) / (scale[:, 0, 0] * lift.growth**last.lifts)
+    return backend.matmul(t, last.x) * scale ** (1 / p), xp.where(last.near, floor, 0 * floor)
 
 
-@functools.cache
-def _schedule(lowest: float, ulp: float) -> tuple[float, ...]:
-    """Each α lifts the least eigenvalue of (ZY)^(1/2) as far as a cubic can, until it is 1."""
-    least, alphas = math.sqrt(lowest), []
-    while 1 - least > math.sqrt(ulp) / 2:
-        cushioned = max(least, _CUSHION)
-        alphas.append(math.sqrt(3 / (1 + cushioned + cushioned**2)))
-        least = alphas[-1] * least * (3 - (alphas[-1] * least) ** 2) / 2
-    return (*alphas, 1.0)  # A plain step squares the error that is left.
+def is_contraction(backend: Backend, matrices: Array) -> Array:
+    """Whether each matrix's eigenvalues lie within ±1, in which case its squares shrink."""
+    xp = backend.xp
+    most = 2 - math.log2(xp.finfo(matrices.dtype).eps)
+
+    def undecided(carry: tuple[Array, Array]) -> Array:
+        norms = backend.norms(carry[1])
+        return (carry[0] < most) & xp.any((norms > 1) & (norms < matrices.shape[1]))
+
+    def square(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        return carry[0] + 1, backend.matmul(carry[1], carry[1])
+
+    return backend.norms(backend.while_loop(undecided, square, (0, matrices))[1]) <= 1
+
+
+def _evaluate(
+    backend: Backend, coefficients: Sequence[float], identity: Array, powers: Sequence[Array]
+) -> Array:
+    """A polynomial in E, by Horner's rule in E³ (Paterson and Stockmeyer)."""
+    e, square, cube = powers
+    if len(coefficients) == 4:
+        return backend.combine(coefficients[::-1], (cube, square, e, identity))
+    higher = backend.matmul(cube, _evaluate(backend, coefficients[3:], identity, powers))
+    return backend.combine((1, *coefficients[2::-1]), (higher, square, e, identity))
+
+
+def _power(backend: Backend, matrices: Array, power: int) -> Array:
+    if power == 1:
+        return matrices
+    half = _power(backend, matrices, power // 2)
+    square = backend.matmul(half, half)
+    return backend.matmul(square, matrices) if power % 2 else square

@@ -1,5 +1,6 @@
 """Inverse roots of factors, under the ridge rule."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -9,7 +10,13 @@ from shampoo_ref.backend import Backend
 from shampoo_ref.blocks import concat
 
 RIDGE_IN_ULPS = 4
-_NEGATIVE_ULPS = 1  # What rounding A itself can do to an eigenvalue.
+_ITERATION_ULPS = 16  # What the iteration's own rounding can do to a root.
+
+# Products in one lift and in the rest of the iteration, roughly.
+_PER_LIFT, _BESIDES_LIFTS = 7, 5
+# A flat spectrum's root mean square is near its mean, and its mean is far above ε.
+_FLAT_SPREAD, _FLAT_MARGIN = 1.25, 1000
+_FLAT_LIFTS = 2
 
 
 def normalize(backend: Backend, factors: Array, floor: Array) -> tuple[Array, Array]:
@@ -33,13 +40,21 @@ def ridge(backend: Backend, norm: Array, eps: Array) -> Array:
 def inverse_root(
     backend: Backend, factors: Array, exponent: float, eps: Array, solver: str = "auto"
 ) -> Array:
-    """Q·diag(max(w, 0) + ε_A)^(−exponent)·Qᵀ. A stack of diagonals takes plain ε."""
+    """Q·diag(max(w, 0) + ε_A)^(−exponent)·Qᵀ. A stack of diagonals takes plain ε.
+
+    `eps` is a number, or one for each block, shaped (blocks, 1).
+    """
     if factors.ndim == 2:
         return (factors + eps) ** -exponent
-    by_products = backend.prefers_products(factors) if solver == "auto" else solver != "eigh"
-    if by_products and newton_schulz.halvings(exponent):
-        return _root_by_products(backend, factors, exponent, eps)
-    return _root_by_eigh(backend, factors, exponent, eps)
+    budget = {"eigh": 0, "newton_schulz": math.inf}.get(solver, backend.eigh_cost(factors))
+    p = newton_schulz.degree(exponent)
+    if not p or budget < _PER_LIFT + _BESIDES_LIFTS:
+        return _root_by_eigh(backend, factors, exponent, eps)
+    eps = backend.xp.zeros_like(factors[:, 0, :1]) + eps
+    roots, found = _root_by_products(backend, factors, p, eps, budget)
+    return backend.redo(
+        ~found, roots, lambda a, eps: _root_by_eigh(backend, a, exponent, eps), (factors, eps)
+    )
 
 
 def inverse_roots(
@@ -69,17 +84,39 @@ def _root_by_eigh(backend: Backend, factors: Array, exponent: float, eps: Array)
     )
 
 
-def _root_by_products(backend: Backend, factors: Array, exponent: float, eps: Array) -> Array:
-    """The iteration cannot clamp. It misses where rounding has made a w too negative."""
-    xp = backend.xp
+def _root_by_products(
+    backend: Backend, factors: Array, p: int, eps: Array, budget: float
+) -> tuple[Array, Array]:
+    """The roots that about `budget` products can reach, and which those are.
+
+    The iteration cannot clamp, so a root counts only with proof that no w is below −u‖A‖_F.
+    """
+    xp, size = backend.xp, factors.shape[1]
+    ulp = float(xp.finfo(factors.dtype).eps)
+    enough = newton_schulz.lifts_for(p, 1 / ((RIDGE_IN_ULPS - 1) * ulp))
+    affords_any = budget >= _PER_LIFT * (enough + 1) + _BESIDES_LIFTS
+    lifts = enough if affords_any else _FLAT_LIFTS
     normalized, scale = normalize(backend, factors, eps)
-    scale, norm = scale[:, :, None], xp.linalg.matrix_norm(normalized, keepdims=True)
-    shift = ridge(backend, norm, eps / scale)
-    identity = xp.eye(factors.shape[1], dtype=factors.dtype, device=backend.device(factors))
-    ridged = (normalized + shift * identity) / (norm + shift)
-    lowest = (RIDGE_IN_ULPS - _NEGATIVE_ULPS) * float(xp.finfo(factors.dtype).eps)
-    roots, converged = newton_schulz.inverse_root(backend, ridged, exponent, lowest)
-    roots = roots * ((norm + shift) ** -exponent * scale**-exponent)
-    return backend.redo(
-        ~converged, roots, lambda missed: _root_by_eigh(backend, missed, exponent, eps), factors
-    )
+    scale, norm = scale[:, 0], backend.norms(normalized)
+    shift = ridge(backend, norm, eps[:, 0] / scale)
+
+    def iterate() -> tuple[Array, Array]:
+        identity = xp.eye(size, dtype=factors.dtype, device=backend.device(factors))
+        ridged = normalized + shift[:, None, None] * identity
+        roots, floor = newton_schulz.inverse_root(backend, ridged, p, lifts)
+        found = floor >= shift
+
+        def look_closer() -> Array:
+            lowest = shift * (1 - p * _ITERATION_ULPS * ulp) - ulp * norm
+            relative = roots * (lowest ** (1 / p))[:, None, None]
+            return (floor > 0) & newton_schulz.is_contraction(backend, relative)
+
+        if affords_any:
+            found = backend.cond(xp.all(found), lambda: found, look_closer)
+        return roots * (scale ** (-1 / p))[:, None, None], found
+
+    if affords_any:
+        return iterate()
+    mean = xp.mean(xp.linalg.diagonal(normalized), axis=1)
+    flat = (norm <= _FLAT_SPREAD * math.sqrt(size) * mean) & (mean >= _FLAT_MARGIN * shift)
+    return backend.cond(xp.all(flat), iterate, lambda: (normalized, xp.zeros_like(flat)))

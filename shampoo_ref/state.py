@@ -1,7 +1,6 @@
 """An optimizer's state. It stays stacked between steps, and comes apart per parameter on demand."""
 
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import numpy as np
 from shampoo_ref.aliases import Array, Entries, Shape
 from shampoo_ref.backend import Backend
 from shampoo_ref.blocks import concat
-from shampoo_ref.layout import Layout, Share, Tiling, plan, tile, whole_share
+from shampoo_ref.cost import flops
+from shampoo_ref.layout import Layout, Share, Tiling, block_entries, plan, tile, whole_share
 from shampoo_ref.pipeline import initialize
 from shampoo_ref.stages import Method, Step
 
@@ -156,8 +156,13 @@ def regroup(
     def form(members: tuple[int, ...]) -> Cohort:
         slots, device = [state.slots[member] for member in members], devices[members[0]]
         tilings, shares = [slot.tiling for slot in slots], [slot.share for slot in slots]
-        layout = plan(tilings, shares, functools.partial(backend.stack_entries, device))
         method = methods[slots[0].group]
+
+        def stack_entries(block: Shape, blocks: int) -> float:
+            work = blocks * flops(method, block)
+            return backend.stack_entries(device, blocks * block_entries(block), work)
+
+        layout = plan(tilings, shares, stack_entries)
         states = [
             loose.pop(member) if member in loose else initial_state(backend, method, slot, device)
             for member, slot in zip(members, slots, strict=True)

@@ -5,7 +5,7 @@ import dataclasses
 from shampoo_ref import grafting
 from shampoo_ref.aliases import Array, Entries
 from shampoo_ref.config import ConjugateOptions, KroneckerOptions, MomentumOptions
-from shampoo_ref.factors import accumulate_gram, block_norms, mode_product, rescale
+from shampoo_ref.factors import accumulate_gram, block_norms, limit, mode_product
 from shampoo_ref.roots import inverse_roots
 from shampoo_ref.stages import Step
 
@@ -69,7 +69,7 @@ class Shampoo(KroneckerOptions):
             return {}
         norm = block_norms(step.backend, state["direction"])
         cap = step.select(self.refreshes(step.k), norm, state["refresh_norm"])
-        capped = rescale(step.backend, state["direction"], norm, step.xp.minimum(norm, cap))
+        capped = limit(step.backend, state["direction"], norm, cap)
         return {"direction": capped, "refresh_norm": cap}
 
 

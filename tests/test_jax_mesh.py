@@ -72,6 +72,16 @@ def test_each_kind_of_mesh(devices, kind, ambient):
         run_on(mesh)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_stack_large_enough_for_a_program_between_refreshes(kind):
+    mesh, (start, *gradients) = mesh_of(2, kind=kind), draw({"w": (320, 192), "b": (4,)}, 5)
+    options = supported("AdamWShampoo", **OPTIONS) | {"block_size": 64, "eps": 1.0}
+    tx, params = adapter.adamw_shampoo(0.1, **options), shard(start, mesh)
+    params, _ = train(tx, mesh, params, tx.init(params), gradients)
+    expected = NumPy("AdamWShampoo", start, lr=0.1, **options).step(*gradients).values()
+    assert relative_error(np.asarray(params["w"]), expected["w"]) < 1e-10
+
+
 def test_a_nan_on_one_device_skips_the_step_and_a_checkpoint_moves_between_meshes():
     tx = adapter.adamw_shampoo(0.1, **supported("AdamWShampoo", **OPTIONS))
     bad = draw(SHAPES, seed=1)[0]

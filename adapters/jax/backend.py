@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shampoo_ref.adapters import gpu
+from shampoo_ref.adapters import cpu, gpu
 from shampoo_ref.aliases import Array
 from shampoo_ref.backend import Backend
 
@@ -35,13 +35,13 @@ class JaxBackend(Backend):
         return result
 
     def redo(
-        self, missed: Array, results: Array, function: Callable[[Array], Array], stack: Array
+        self, missed: Array, results: Array, function: Callable[..., Array], stacks: Sequence[Array]
     ) -> Array:
         def redo_block(block: tuple[Array, ...]) -> Array:
-            miss, result, given = block
-            return self.cond(miss, lambda: function(given[None])[0], lambda: result)
+            miss, result, *given = block
+            return self.cond(miss, lambda: function(*(x[None] for x in given))[0], lambda: result)
 
-        blocks = missed, results, stack
+        blocks = missed, results, *stacks
         return self.cond(missed.any(), lambda: jax.lax.map(redo_block, blocks), lambda: results)
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
@@ -59,11 +59,12 @@ class JaxBackend(Backend):
         lower = self.batched(jnp.linalg.cholesky, matrices)
         return lambda right: self.batched(substitute, (lower, right))
 
-    def prefers_products(self, matrices: Array) -> bool:
+    def eigh_cost(self, matrices: Array) -> float:
+        bits = 8 * matrices.dtype.itemsize
+        if jax.default_backend() == "cpu":
+            return cpu.eigh_cost("jax", bits, matrices.shape)
         capability = getattr(jax.local_devices()[0], "compute_capability", None)
-        return capability is not None and gpu.prefers_products(
-            capability, 8 * matrices.dtype.itemsize, matrices.shape[1]
-        )
+        return gpu.eigh_cost(capability, bits, matrices.shape[1]) if capability else 0
 
     def device(self, array: Array) -> Any:
         return None  # The compiler places every array.
@@ -79,10 +80,6 @@ class JaxBackend(Backend):
 
     def has_dtype(self, name: str, device: Any) -> bool:
         return name == "float32" or jax.default_backend() in ("cpu", "gpu")
-
-    def stack_entries(self, device: Any, total: int) -> float:
-        on_cpu = jax.default_backend() == "cpu"
-        return super().stack_entries(device, total) if on_cpu else gpu.STACK_ENTRIES
 
     def memory(self, device: Any) -> float:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

@@ -11,7 +11,7 @@ import array_api_compat.torch
 import threadpoolctl
 import torch
 
-from shampoo_ref.adapters import gpu, threads
+from shampoo_ref.adapters import cpu, gpu, threads
 from shampoo_ref.adapters.torch import kernels
 from shampoo_ref.adapters.torch.precision import full_precision
 from shampoo_ref.aliases import Array
@@ -20,7 +20,9 @@ from shampoo_ref.backend import Backend
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TINY_FLOPS = 1e7
+_TINY_FLOPS = 2e7
+# Below this, Torch's own threads do better than ours, which must share the GIL.
+_MIN_FLOPS_PER_WORKER = 2.5e8
 
 
 class TorchBackend(Backend):
@@ -28,6 +30,7 @@ class TorchBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__(array_api_compat.torch)
+        cpu.keep_scratch_mapped()
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return full_precision()
@@ -50,10 +53,9 @@ class TorchBackend(Backend):
     ) -> list[R]:
         if device.type != "cpu":
             return super().map(function, items, flops, device)
-        workers = threads.count_workers(flops, torch.get_num_threads)
-        if workers > 1 and _openmp().lib_controllers:
-            scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
-            return threads.spread(function, items, flops, workers, scope)
+        workers = threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
+        if workers > 1:
+            return spread(function, items, flops, workers)
         # MKL would wake its threads even for a tiny product, which takes longer than the product.
         with _mkl_threads(1) if max(flops, default=0) < _TINY_FLOPS else contextlib.nullcontext():
             return super().map(function, items, flops, device)
@@ -64,7 +66,21 @@ class TorchBackend(Backend):
         return super().checksum(arrays)
 
     def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
-        return (old * keep).add_(new, alpha=weight)
+        if kernels.is_average(keep, weight):
+            return torch.lerp(old, new, weight)
+        return self.combine((keep, weight), (old, new))
+
+    def combine(self, weights: Sequence[float], arrays: Sequence[Array]) -> Array:
+        total = arrays[0] if weights[0] == 1 else arrays[0] * weights[0]
+        for weight, array in zip(weights[1:], arrays[1:], strict=True):
+            total = (total.add if total is arrays[0] else total.add_)(array, alpha=weight)
+        return total
+
+    def norms(self, stack: Array) -> Array:
+        return torch.linalg.vector_norm(stack, dim=tuple(range(1, stack.ndim)))
+
+    def norms_if_moderate(self, stack: Array) -> Array | None:
+        return norms if stack.is_cpu and cpu.are_moderate(norms := self.norms(stack)) else None
 
     def matmul(self, left: Array, right: Array) -> Array:
         return kernels.matmul(left, right)
@@ -73,9 +89,7 @@ class TorchBackend(Backend):
         return kernels.gram(rows)
 
     def blend_gram(self, old: Array, keep: Array, rows: Array, weight: Array) -> Array:
-        if kernels.has_fast_gram(rows):
-            return kernels.gram(rows).mul_(weight).add_(old, alpha=keep)
-        return torch.baddbmm(old, rows, rows.mT, beta=keep, alpha=weight)
+        return kernels.blend_gram(old, keep, rows, weight)
 
     def solve(self, matrices: Array, right: Array) -> Array:
         if not matrices.is_cpu:
@@ -106,15 +120,17 @@ class TorchBackend(Backend):
     def has_dtype(self, name: str, device: Any) -> bool:
         return device.type in ("cpu", "cuda", "meta") or super().has_dtype(name, device)
 
-    def prefers_products(self, matrices: Array) -> bool:
-        return matrices.is_cuda and gpu.prefers_products(
-            "{}.{}".format(*torch.cuda.get_device_capability(matrices.device)),
-            torch.finfo(matrices.dtype).bits,
-            matrices.shape[1],
-        )
+    def eigh_cost(self, matrices: Array) -> float:
+        bits = 8 * matrices.element_size()
+        if matrices.is_cuda:
+            capability = "{}.{}".format(*torch.cuda.get_device_capability(matrices.device))
+            return gpu.eigh_cost(capability, bits, matrices.shape[1])
+        return cpu.eigh_cost("torch", bits, matrices.shape) if matrices.is_cpu else 0
 
-    def stack_entries(self, device: Any, total: int) -> float:
-        return threads.stack_entries(total) if device.type == "cpu" else gpu.STACK_ENTRIES
+    def stack_entries(self, device: Any, total: int, flops: float) -> float:
+        if device.type != "cpu":
+            return gpu.STACK_ENTRIES
+        return threads.stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
 
     def memory(self, device: Any) -> float:
         if device.type == "cuda":
@@ -123,6 +139,16 @@ class TorchBackend(Backend):
 
 
 BACKEND = TorchBackend()
+
+
+def spread(
+    function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], workers: int
+) -> list[R]:
+    """Map on our own threads, which divide Torch's among them."""
+    if not _openmp().lib_controllers:
+        return list(map(function, items))
+    scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
+    return threads.spread(function, items, flops, workers, scope)
 
 
 @contextlib.contextmanager

@@ -15,20 +15,30 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if not _suits_onednn(left, right.shape[2]):
         return torch.bmm(left, right)
     linear = torch.ops.mkldnn._linear_pointwise.default
-    products = [linear(a, b.T, None, "none", [], "") for a, b in zip(left, right, strict=True)]
+    pairs = zip(left.unbind(), right.mT.unbind(), strict=True)
+    products = [linear(a, b, None, "none", [], "") for a, b in pairs]
     return products[0][None] if len(products) == 1 else torch.stack(products)
 
 
-def has_fast_gram(rows: Tensor) -> bool:
-    _, size, length = rows.shape
-    large = min(size, length) >= _MIN_STRIP_SIZE
-    return _suits_onednn(rows, size) or (large and rows.is_cpu)
+def blend_gram(old: Tensor, keep: float, rows: Tensor, weight: float) -> Tensor:
+    size = rows.shape[1]
+    if not (_suits_onednn(rows, size) or _suits_strips(rows, size)):
+        return torch.baddbmm(old, rows, rows.mT, beta=keep, alpha=weight)
+    new = gram(rows)
+    if is_average(keep, weight):
+        return torch.lerp(old, new, weight, out=new)
+    return (new if weight == 1 else new.mul_(weight)).add_(old, alpha=keep)
+
+
+def is_average(keep: float, weight: float) -> bool:
+    """Whether `lerp` can blend in one pass. It rounds `weight`, which would blur a small `keep`."""
+    return keep + weight == 1 and weight <= keep
 
 
 def gram(rows: Tensor) -> Tensor:
     """rows·rowsᵀ. Torch has no `syrk`, so this multiplies out one triangle, in strips."""
     blocks, size, _ = rows.shape
-    if _suits_onednn(rows, size) or not has_fast_gram(rows):
+    if _suits_onednn(rows, size) or not _suits_strips(rows, size):
         return matmul(rows, rows.mT)
     result = rows.new_empty(blocks, size, size)
     height = max(_STRIP_ROWS, size // 8)
@@ -40,10 +50,15 @@ def gram(rows: Tensor) -> Tensor:
     return result
 
 
+def _suits_strips(rows: Tensor, size: int) -> bool:
+    return size >= _MIN_STRIP_SIZE and rows.shape[2] >= _MIN_STRIP_SIZE and rows.is_cpu
+
+
 def _suits_onednn(left: Tensor, columns: int) -> bool:
     return (
-        left.dtype is torch.float32
-        and min(*left.shape[1:], columns) >= _MIN_ONEDNN_SIZE
+        columns >= _MIN_ONEDNN_SIZE
+        and left.dtype is torch.float32
+        and min(left.shape[1:]) >= _MIN_ONEDNN_SIZE
         and left.is_cpu
         and _onednn_beats_mkl()
         and bool(torch.backends.mkldnn.enabled)

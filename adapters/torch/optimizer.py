@@ -157,7 +157,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
             state = store.stacked = engine.prepare(BACKEND, methods, state, params, grads)
             regions, state = engine.step(BACKEND, methods, state, params, grads, advance)
             store.stacked = state
-            add_updates(BACKEND, state.slots, params, regions)
+            add_updates(state.slots, params, regions)
         self.param_groups[0]["skipped_steps"] += state.skipped_steps - skipped_before
 
 
