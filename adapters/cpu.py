@@ -17,6 +17,7 @@ _EIGH_IN_PRODUCTS = {
 }
 # A product's calls take as long as this many multiplications. JAX's allows for compiling them.
 _CALL_OVERHEAD = {"numpy": 1.3e5, "torch": 2.6e5, "jax": 2e5}
+_MAX_ITERATED_ENTRIES = 2**20  # The iteration holds nearly twenty arrays of this size.
 _LEAST_MODERATE_NORM = 1e-11
 _GLIBC_MAX_MMAP_THRESHOLD = 2**25
 
@@ -30,7 +31,9 @@ def keep_scratch_mapped() -> None:
 
 
 def eigh_cost(library: str, bits: int, shape: Shape) -> float:
-    """How many products of a stack of this shape take as long as its `eigh`."""
+    """How many products of a stack of this shape take as long as its `eigh`. 0 rules them out."""
+    if math.prod(shape) > _MAX_ITERATED_ENTRIES:
+        return 0
     constant, slope = _EIGH_IN_PRODUCTS[library, bits]
     work = math.prod(shape) * shape[1]
     return (constant + slope / max(shape[1], 32)) * work / (work + _CALL_OVERHEAD[library])

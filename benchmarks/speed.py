@@ -18,7 +18,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.memory import peak_megabytes
 from benchmarks.timing import interleave
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, by_name
-from shampoo_ref.adapters.torch.backend import BACKEND
+from shampoo_ref.adapters.torch.backend import BACKEND, spread
 
 # A wrong exponent, side or schedule is off by far more. float32 alone can cost a percent.
 _SAME_COMPUTATION = 0.05
@@ -97,7 +97,7 @@ def _floors(cell: Cell) -> dict[str, Callable[[], object]]:
         def step() -> None:
             taken[0] += 1
             sides = [taken[0] % cell.every == 0] * 2 * blocks
-            BACKEND.map(side, sides, [size**3] * len(sides), grad.device)
+            spread(side, sides, [1] * len(sides), torch.get_num_threads())
 
         return step
 
@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--every", nargs="+", type=int, default=[1, 20], help="refresh_every")
     parser.add_argument("--decay", type=float, default=0.0, help="of the gradients' spectrum")
     parser.add_argument("--skip", nargs="+", default=[], help="such as compiled, core or Google")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, help="every number; written after each cell")
     parser.add_argument("--plot", type=Path)
