@@ -9,7 +9,7 @@ from shampoo_ref.aliases import Array, Shape
 # From n = 32 up, `eigh` takes as long as a + b/n products: (a, b) by library and bits.
 _EIGH_IN_PRODUCTS = {
     ("numpy", 32): (17, 2300),
-    ("numpy", 64): (7, 1000),
+    ("numpy", 64): (5, 850),
     ("torch", 32): (14, 550),
     ("torch", 64): (6, 500),
     ("jax", 32): (20, 1800),
