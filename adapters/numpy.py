@@ -60,6 +60,9 @@ class NumPyBackend(Backend):
         return type(array) is np.ndarray or super().is_dense(array)
 
 
+BACKEND = NumPyBackend()
+
+
 @functools.cache
 def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
@@ -72,7 +75,7 @@ def _blas_threads() -> int:
 
 def from_method(method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]]:
     """A NumPy optimizer class that takes the parameters, then the method's options."""
-    return optimizer_class(method, NumPyBackend(), __name__)
+    return optimizer_class(method, BACKEND, __name__)
 
 
 AdamWShampoo = from_method(methods.AdamWShampoo)

@@ -12,6 +12,7 @@ from shampoo_ref.blocks import concat
 RIDGE_IN_ULPS = 4
 _ITERATION_ULPS = 16  # What the iteration's own rounding can do to a root.
 
+_FORCED_BUDGETS = {"eigh": 0, "newton_schulz": math.inf}
 # Products in one lift and in the rest of the iteration, roughly.
 _PER_LIFT, _BESIDES_LIFTS = 7, 5
 # A flat spectrum's root mean square is near its mean, and its mean is far above ε.
@@ -46,7 +47,7 @@ def inverse_root(
     """
     if factors.ndim == 2:
         return (factors + eps) ** -exponent
-    budget = {"eigh": 0, "newton_schulz": math.inf}.get(solver, backend.eigh_cost(factors))
+    budget = backend.eigh_cost(factors) if solver == "auto" else _FORCED_BUDGETS[solver]
     p = newton_schulz.degree(exponent)
     if not p or budget < _PER_LIFT + _BESIDES_LIFTS:
         return _root_by_eigh(backend, factors, exponent, eps)

@@ -40,11 +40,11 @@ def advance_stack(method: Method, may_refresh: bool, shared: Any, stacks: Any) -
     if size == blocks:
         return run(stacks)
 
-    # `lax.map` would need the stacks reshaped, which makes XLA copy the state.
-    def advance_part(_: None, first: Array) -> tuple[None, Advanced]:
-        return None, run(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size), stacks))
+    # Mapping over reshaped stacks, in place of offsets, would make XLA copy the state.
+    def advance_part(first: Array) -> Advanced:
+        return run(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size), stacks))
 
-    _, parts = lax.scan(advance_part, None, jnp.arange(0, blocks, size))
+    parts = lax.map(advance_part, jnp.arange(0, blocks, size))
     advanced: Advanced = jax.tree.map(lambda x: x.reshape(blocks, *x.shape[2:]), parts)
     return advanced
 
