@@ -5,9 +5,9 @@ from typing import Any
 import cupy
 import cupyx
 
-from shampoo_ref.adapters import gpu
-from shampoo_ref.aliases import Array
+from shampoo_ref.adapters.tuning import gpu
 from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array
 
 
 class CuPyBackend(Backend):

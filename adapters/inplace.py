@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, ParamSpec, cast
 
-from shampoo_ref import engine, guards
-from shampoo_ref.aliases import Tree
+from shampoo_ref.algorithms.declarations import specialize
+from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend
-from shampoo_ref.blocks import assemble
-from shampoo_ref.checkpoint import Checkpoint, capture, restore
-from shampoo_ref.optimizer import start
-from shampoo_ref.options import specialize
-from shampoo_ref.stages import Method
-from shampoo_ref.summary import Summary, summarize
-from shampoo_ref.tree import named_leaves
+from shampoo_ref.backend.aliases import Tree
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime import run_step as engine
+from shampoo_ref.runtime.blocks import assemble
+from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
+from shampoo_ref.runtime.pure import start
+from shampoo_ref.runtime.summary import Summary, summarize
+from shampoo_ref.runtime.tree import named_leaves
 
 P = ParamSpec("P")
 

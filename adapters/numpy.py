@@ -10,10 +10,10 @@ import numpy as np
 import threadpoolctl
 
 from shampoo_ref import methods
-from shampoo_ref.adapters import cpu, threads
 from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
-from shampoo_ref.aliases import Array
+from shampoo_ref.adapters.tuning import cpu, threads
 from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -26,7 +26,7 @@ from benchmarks.workloads import Workload
 from shampoo_ref.adapters import jax as our_jax
 from shampoo_ref.adapters import numpy as our_numpy
 from shampoo_ref.adapters import torch as our_torch
-from shampoo_ref.checkpoint import recorded_options
+from shampoo_ref.runtime.checkpoint import recorded_options
 
 # Meta's holds lr in float32. ε is large enough that float32 state can agree with float64.
 LR, EPS = 2.0**-6, 1e-4

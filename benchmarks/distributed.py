@@ -16,7 +16,7 @@ from benchmarks.contenders import EPS, LR, Cell, is_importable, meta_optimizer
 from benchmarks.timing import Timing, interleave, table
 from benchmarks.workloads import by_name
 from shampoo_ref.adapters.torch import AdamWShampoo
-from shampoo_ref.conformance.ranks import ranks
+from shampoo_ref.conformance.ports.ranks import ranks
 
 _STEPS_PER_SAMPLE = 2
 _runners: dict[str, runners.Runner] = {}  # In each rank's process.

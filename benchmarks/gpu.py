@@ -15,7 +15,11 @@ from typing import Any
 # When the checks and the benchmark must end, in seconds. A rehearsal may have few cores.
 _DEADLINES = {"cuda": (270, 570), "cpu": (900, 1200)}
 
-_TESTS = ["tests/test_hard_inputs.py", "tests/test_checkpoints.py", "tests/test_torch_habits.py"]
+_TESTS = [
+    "tests/core/test_hard_inputs.py",
+    "tests/core/test_checkpoints.py",
+    "tests/adapters/test_torch.py",
+]
 _DESCRIBE = (
     "import importlib, json, sys; from benchmarks.machine import describe_machine; "
     "[importlib.import_module(name) for name in sys.argv[2:]]; "

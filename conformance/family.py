@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 
 from shampoo_ref.conformance import families
-from shampoo_ref.conformance.drafts import Draft
+from shampoo_ref.conformance.generation.drafts import Draft
 from shampoo_ref.conformance.oracle.run import Oracle
-from shampoo_ref.conformance.plain import PlainPort
+from shampoo_ref.conformance.ports.plain import PlainPort
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

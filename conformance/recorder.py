@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from shampoo_ref.adapters.torch import Optimizer
-from shampoo_ref.conformance.recording import BFLOAT16, FORMAT_VERSION, SCHEDULED
-from shampoo_ref.options import plain
+from shampoo_ref.algorithms.declarations import as_builtin
+from shampoo_ref.conformance.replay.recording import BFLOAT16, FORMAT_VERSION, SCHEDULED
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ class _Recorder:
         has_closure = any(map(callable, (*args, *kwargs.values())))
         self._pending = {
             name: {"params": _copy(param), "grads": None if has_closure else _copy(param.grad)}
-            | {option: plain(group[option]) for option in SCHEDULED if option in group}
+            | {option: as_builtin(group[option]) for option in SCHEDULED if option in group}
             for name, param, group in self._parameters()
         }
 
@@ -93,7 +93,7 @@ class _Recorder:
             yield "algorithm", method_class.function_name()
             for option in method_class.declarations():
                 if option not in SCHEDULED and group[option] is not None:
-                    yield option, plain(group[option])
+                    yield option, as_builtin(group[option])
 
     def _count_skipped(self) -> int:
         return getattr(self._optimizer, "skipped_steps", 0)

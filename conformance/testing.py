@@ -9,13 +9,13 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from shampoo_ref.conformance.diagnosis import explain
+from shampoo_ref.conformance.checking.diagnosis import explain
+from shampoo_ref.conformance.checking.runner import check_case
 from shampoo_ref.conformance.model import Profile, Vector
 from shampoo_ref.conformance.port import NotCovered, Port
-from shampoo_ref.conformance.protocol import SubprocessPort
-from shampoo_ref.conformance.runner import check_case
+from shampoo_ref.conformance.ports.protocol import SubprocessPort
+from shampoo_ref.conformance.ports.wrappers import NumPyPort, OptaxPort, TorchPort
 from shampoo_ref.conformance.vectors import load_vectors
-from shampoo_ref.conformance.wrappers import NumPyPort, OptaxPort, TorchPort
 
 __all__ = [
     "NotCovered",

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shampoo_ref.aliases import Array, Shape
-from shampoo_ref.conformance import tracing
-from shampoo_ref.conformance.tracing import Inputs, Run
-from shampoo_ref.pipeline import blame
-from shampoo_ref.stages import Method
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend.aliases import Array, Shape
+from shampoo_ref.conformance.checking import tracing
+from shampoo_ref.conformance.checking.tracing import History, Inputs
+from shampoo_ref.runtime.run_stack import blame
 
 SHAPES = ((4,), (5, 3), (3, 2, 4))
 
@@ -63,7 +63,7 @@ def _check_shape(
     tracing.on_numpy(method, inputs.as_float32())  # Finds a dtype that a stage has fixed.
     tolerance = _tolerance(method, inputs, reference)
 
-    def compare(expected: Run, found: Run, problem: str) -> float:
+    def compare(expected: History, found: History, problem: str) -> float:
         error = _largest_error(expected, found)
         if not error <= tolerance:
             stage, where = _first_difference(expected, found, tolerance)
@@ -82,7 +82,7 @@ def _check_shape(
     }
 
 
-def _require_finite(method: Method, inputs: Inputs, run: Run) -> None:
+def _require_finite(method: Method, inputs: Inputs, run: History) -> None:
     for k, _, name, array in _entries(run):
         if name in ("direction", "update") and not np.isfinite(array).all():
             sources = (e for e in _entries(run) if e[0] == k and not np.isfinite(e[3]).all())
@@ -91,7 +91,7 @@ def _require_finite(method: Method, inputs: Inputs, run: Run) -> None:
             raise blame(method, stage, problem)
 
 
-def _tolerance(method: Method, inputs: Inputs, reference: Run) -> float:
+def _tolerance(method: Method, inputs: Inputs, reference: History) -> float:
     """It follows the conditioning, which is measured by moving the gradients' last bits."""
     least, most = _TOLERANCES
     nudged = [tracing.on_numpy(method, inputs.nudged(_NUDGE, seed)) for seed in (1, 2, 3)]
@@ -108,7 +108,7 @@ def _tolerance(method: Method, inputs: Inputs, reference: Run) -> float:
     return max(tolerance, least)
 
 
-def _largest_error(expected: Run, found: Run) -> float:
+def _largest_error(expected: History, found: History) -> float:
     """Only updates count, since entries such as eigenvectors may rightly differ."""
     errors = [
         _error(array, found[k - 1][stage][name])
@@ -118,7 +118,7 @@ def _largest_error(expected: Run, found: Run) -> float:
     return float(np.max(errors))
 
 
-def _first_difference(expected: Run, found: Run, tolerance: float) -> tuple[str, str]:
+def _first_difference(expected: History, found: History, tolerance: float) -> tuple[str, str]:
     """The earliest entry that differs, passing over those that differ only in signs."""
     for k, stage, name, array in _entries(expected):
         other = found[k - 1].get(stage, {}).get(name)
@@ -131,7 +131,7 @@ def _first_difference(expected: Run, found: Run, tolerance: float) -> tuple[str,
     return "update", "the updates differ"
 
 
-def _entries(run: Run) -> Iterator[tuple[int, str, str, Array]]:
+def _entries(run: History) -> Iterator[tuple[int, str, str, Array]]:
     for k, trace in enumerate(run, start=1):
         for stage, entries in trace.items():
             yield from ((k, stage, name, array) for name, array in entries.items())

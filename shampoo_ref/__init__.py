@@ -1,12 +1,12 @@
 """The golden reference for Shampoo optimizers: one exact core, on any Array API library."""
 
 from shampoo_ref import methods, variants
-from shampoo_ref.checkpoint import Checkpoint, CheckpointError
-from shampoo_ref.guards import NonFiniteError
-from shampoo_ref.optimizer import Optimizer, from_method
-from shampoo_ref.pipeline import StageError
-from shampoo_ref.presets import ALGOPERF
-from shampoo_ref.state import State
+from shampoo_ref.algorithms.presets import ALGOPERF
+from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError
+from shampoo_ref.runtime.guards import NonFiniteError
+from shampoo_ref.runtime.pure import Optimizer, from_method
+from shampoo_ref.runtime.run_stack import StageError
+from shampoo_ref.runtime.state import State
 
 __version__ = "0.1.0.dev0"
 

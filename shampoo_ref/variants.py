@@ -1,11 +1,8 @@
 """Everything that a variant is written with. docs/variants.md explains it."""
 
-from shampoo_ref import grafting
-from shampoo_ref.aliases import Array, Entries, Shape
-from shampoo_ref.config import DEFAULT_MAX_DIM
-from shampoo_ref.factors import accumulate_gram, block_norms, mode_product, rescale, unfold
-from shampoo_ref.mixed import MixedMethod
-from shampoo_ref.options import (
+from shampoo_ref.algorithms import grafting
+from shampoo_ref.algorithms.adamw_fallback import MixedMethod
+from shampoo_ref.algorithms.declarations import (
     COUNT,
     DECAY,
     FLAG,
@@ -18,10 +15,13 @@ from shampoo_ref.options import (
     option,
     sequence_of,
 )
-from shampoo_ref.pipeline import StageError
-from shampoo_ref.roots import inverse_root, normalize
-from shampoo_ref.stages import Method, Step
-from shampoo_ref.step import AdamWShampoo, AveragedShampoo, Shampoo
+from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.shampoo import AdamWShampoo, AveragedShampoo, Shampoo
+from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
+from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.linalg.factors import accumulate_gram, block_norms, mode_product, rescale, unfold
+from shampoo_ref.linalg.roots import inverse_root, normalize
+from shampoo_ref.runtime.run_stack import StageError
 
 __all__ = [
     "COUNT",

@@ -1,1 +1,1 @@
-"""Tests. Helpers that several of them share import as `tests.<module>`."""
+"""The tests, in one folder for each part of the project."""

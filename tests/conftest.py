@@ -17,12 +17,12 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     """`interface` runs a test through each way in, and `algorithm` on each optimizer."""
     if "interface" in metafunc.fixturenames:
-        from tests.interfaces import BY_DEVICE
+        from tests.support.interfaces import BY_DEVICE
 
         runs = BY_DEVICE[metafunc.config.getoption("--device")]
         metafunc.parametrize("interface", runs, ids=lambda run: run.__name__)
     if "algorithm" in metafunc.fixturenames:
-        from tests.interfaces import ALGORITHMS
+        from tests.support.interfaces import ALGORITHMS
 
         metafunc.parametrize("algorithm", ALGORITHMS)
 

@@ -9,8 +9,8 @@ import jax
 import optax
 
 from shampoo_ref.adapters.jax.transformation import Transformation
-from shampoo_ref.options import describe
-from shampoo_ref.stages import Method
+from shampoo_ref.algorithms.declarations import describe
+from shampoo_ref.algorithms.method import Method
 
 P = ParamSpec("P")
 

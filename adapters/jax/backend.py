@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shampoo_ref.adapters import cpu, gpu
-from shampoo_ref.aliases import Array
+from shampoo_ref.adapters.tuning import cpu, gpu
 from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array
 
 T = TypeVar("T")
 

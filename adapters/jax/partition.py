@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from shampoo_ref.adapters.jax.state import ShampooState, named_leaves
-from shampoo_ref.aliases import Tree
-from shampoo_ref.checkpoint import Checkpoint, check_names
-from shampoo_ref.summary import Summary
+from shampoo_ref.backend.aliases import Tree
+from shampoo_ref.runtime.checkpoint import Checkpoint, check_names
+from shampoo_ref.runtime.summary import Summary
 
 
 class Mixed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from shampoo_ref.adapters import gpu
 from shampoo_ref.adapters.jax.backend import BACKEND, pack, unpack
-from shampoo_ref.aliases import Array, Entries
-from shampoo_ref.layout import Stack, block_entries
-from shampoo_ref.pipeline import advance
-from shampoo_ref.stages import Method, Step
+from shampoo_ref.adapters.tuning import gpu
+from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.runtime.layout import Stack, block_entries
+from shampoo_ref.runtime.run_stack import advance
 
 # The update, the entries that changed, and for each of these, which blocks are not finite.
 Advanced = tuple[Array, Entries, Entries]

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shampoo_ref.aliases import Array, Entries, Tree
-from shampoo_ref.checkpoint import FORMAT_VERSION, recorded_options
-from shampoo_ref.layout import Layout, Stack, plan
-from shampoo_ref.stages import Method
-from shampoo_ref.state import Slot
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend.aliases import Array, Entries, Tree
+from shampoo_ref.runtime.checkpoint import FORMAT_VERSION, recorded_options
+from shampoo_ref.runtime.layout import Layout, Stack, plan
+from shampoo_ref.runtime.state import Slot
 
 
 class ShampooState(NamedTuple):

@@ -12,11 +12,11 @@ from shampoo_ref.adapters.jax import mesh as meshes
 from shampoo_ref.adapters.jax.backend import BACKEND, precision
 from shampoo_ref.adapters.jax.stacks import advance_stack, is_large
 from shampoo_ref.adapters.jax.state import ShampooState, key_of, layout_of
-from shampoo_ref.aliases import Array, Entries
-from shampoo_ref.blocks import assemble, by_region, gather
-from shampoo_ref.layout import Layout
-from shampoo_ref.stages import Method
-from shampoo_ref.state import Slot
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.runtime.blocks import assemble, by_region, gather
+from shampoo_ref.runtime.layout import Layout
+from shampoo_ref.runtime.state import Slot
 
 # For each stack and entry, which blocks are not finite.
 Faults = list[Entries]

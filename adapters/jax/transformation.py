@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from shampoo_ref import guards
 from shampoo_ref.adapters.jax.backend import BACKEND, pack, precision, unpack, x64_is_off
 from shampoo_ref.adapters.jax.mesh import mesh_of, place
 from shampoo_ref.adapters.jax.state import (
@@ -22,13 +21,21 @@ from shampoo_ref.adapters.jax.state import (
     named_leaves,
 )
 from shampoo_ref.adapters.jax.step import Faults, step
-from shampoo_ref.aliases import Array, Entries, Tree
+from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend
-from shampoo_ref.checkpoint import Checkpoint, CheckpointError, capture, restore
-from shampoo_ref.optimizer import slots_of
-from shampoo_ref.stages import Method
-from shampoo_ref.state import Cohort, Slot, State, initial_entries, initial_state, stack_states
-from shampoo_ref.summary import Summary, summarize
+from shampoo_ref.backend.aliases import Array, Entries, Tree
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, capture, restore
+from shampoo_ref.runtime.pure import slots_of
+from shampoo_ref.runtime.state import (
+    Cohort,
+    Slot,
+    State,
+    initial_entries,
+    initial_state,
+    stack_states,
+)
+from shampoo_ref.runtime.summary import Summary, summarize
 
 _HOST = Backend(array_api_compat.numpy)
 

@@ -11,11 +11,11 @@ import array_api_compat.torch
 import threadpoolctl
 import torch
 
-from shampoo_ref.adapters import cpu, gpu, threads
 from shampoo_ref.adapters.torch import kernels
 from shampoo_ref.adapters.torch.precision import full_precision
-from shampoo_ref.aliases import Array
+from shampoo_ref.adapters.tuning import cpu, gpu, threads
 from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array
 
 T = TypeVar("T")
 R = TypeVar("R")

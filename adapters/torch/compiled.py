@@ -13,10 +13,10 @@ import array_api_compat.torch
 import torch
 from torch import Tensor
 
-from shampoo_ref import pipeline
-from shampoo_ref.aliases import Entries
+from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend import Backend
-from shampoo_ref.stages import Method, Step
+from shampoo_ref.backend.aliases import Entries
+from shampoo_ref.runtime import run_stack as pipeline
 
 # The plain seams take tensors for their coefficients, and leave fusion to the compiler.
 _TRACING_BACKEND = Backend(array_api_compat.torch)

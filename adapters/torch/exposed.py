@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from shampoo_ref.checkpoint import CheckpointError, check_entries, check_shape
-from shampoo_ref.stages import Method
-from shampoo_ref.state import ParameterState, Slot, templates
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.runtime.checkpoint import CheckpointError, check_entries, check_shape
+from shampoo_ref.runtime.state import ParameterState, Slot, templates
 
 
 class StateView(MutableMapping[Any, Any]):

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from shampoo_ref.checkpoint import (
+from shampoo_ref.algorithms.declarations import as_builtin
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.runtime.checkpoint import (
     FORMAT_VERSION,
     CheckpointError,
     check_options,
     check_version,
 )
-from shampoo_ref.options import plain
-from shampoo_ref.stages import Method
-from shampoo_ref.state import Slot
+from shampoo_ref.runtime.state import Slot
 
 Group = dict[str, Any]
 
@@ -40,7 +40,7 @@ def refresh_method(method: Method, group: Group) -> Method:
     changed = {
         name: group[name]
         for name, value in vars(method).items()
-        if group[name] is not value and plain(group[name]) != value
+        if group[name] is not value and as_builtin(group[name]) != value
     }
     return method.updated(changed) if changed else method
 

@@ -7,17 +7,18 @@ from typing import Any, ClassVar, Generic, ParamSpec, Self, cast
 import torch
 from torch.optim.optimizer import ParamsT
 
-from shampoo_ref import engine, pipeline
 from shampoo_ref.adapters.torch import compiled, groups, saving
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed.step import DistributedStep
 from shampoo_ref.adapters.torch.exposed import StateView
 from shampoo_ref.adapters.torch.store import Store
 from shampoo_ref.adapters.torch.updates import add_updates
-from shampoo_ref.checkpoint import Checkpoint, restore
-from shampoo_ref.options import specialize
-from shampoo_ref.stages import Method
-from shampoo_ref.summary import Summary, summarize
+from shampoo_ref.algorithms.declarations import specialize
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.runtime import run_stack as pipeline
+from shampoo_ref.runtime import run_step as engine
+from shampoo_ref.runtime.checkpoint import Checkpoint, restore
+from shampoo_ref.runtime.summary import Summary, summarize
 
 P = ParamSpec("P")
 

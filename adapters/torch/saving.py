@@ -11,8 +11,8 @@ from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.exposed import flatten, unflatten
 from shampoo_ref.adapters.torch.store import Store
-from shampoo_ref.checkpoint import Checkpoint, CheckpointError, capture, take_share
-from shampoo_ref.state import State
+from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, capture, take_share
+from shampoo_ref.runtime.state import State
 
 
 def gather_state_dict(

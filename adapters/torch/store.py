@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shampoo_ref import guards
 from shampoo_ref.adapters.torch import groups
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.distributed.division import Divisions
 from shampoo_ref.adapters.torch.exposed import flatten, unflatten
-from shampoo_ref.stages import Method
-from shampoo_ref.state import Slot, State, initial_state, unstack
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime.state import Slot, State, initial_state, unstack
 
 
 class Store:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from shampoo_ref.adapters import threads
 from shampoo_ref.adapters.torch.backend import BACKEND, spread
-from shampoo_ref.blocks import assemble
-from shampoo_ref.state import Slot
+from shampoo_ref.adapters.tuning import threads
+from shampoo_ref.runtime.blocks import assemble
+from shampoo_ref.runtime.state import Slot
 
 # About as many as make a step large enough for threads of our own.
 _MIN_ENTRIES_PER_WORKER = 2**18

@@ -6,14 +6,14 @@ import math
 import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo
-from shampoo_ref.aliases import Array
+from shampoo_ref.backend.aliases import Array
 from shampoo_ref.conformance.claims.findings import (
+    Attempt,
     Finding,
     Panel,
     Role,
     Series,
     Track,
-    Trial,
     Verdict,
     slope,
 )
@@ -47,7 +47,7 @@ def run(quick: bool, track: Track) -> Finding:
             drawn.append(Series(f"{name}: slope {fitted:z.2f}", role, sums, mean))
         left = float(np.max(np.divide(norms[name], norms["stands still"])))
         measured = {"slope": slopes[0], "late slope": slopes[1], "norm/initial": left}
-        trials.append(Trial(name, role, measured, max(slopes) <= STEEPEST_SLOPE and left <= 0.5))
+        trials.append(Attempt(name, role, measured, max(slopes) <= STEEPEST_SLOPE and left <= 0.5))
     panels = [
         Panel(f"m = n, K = {steps}, {window}", "m + n", "mean nuclear norm of the gradient", drawn)
         for window, drawn in zip(WINDOWS, series, strict=True)

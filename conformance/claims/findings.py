@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shampoo_ref.aliases import Array
+from shampoo_ref.backend.aliases import Array
 
 # Iterates over an experiment's runs, and shows its progress.
 Track: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]
@@ -29,7 +29,7 @@ class Panel(NamedTuple):
     log: str = "xy"  # The axes that are logarithmic.
 
 
-class Trial(NamedTuple):
+class Attempt(NamedTuple):
     """One optimizer put to a claim's test."""
 
     name: str
@@ -41,7 +41,7 @@ class Trial(NamedTuple):
 class Verdict(NamedTuple):
     claim: str
     test: str
-    trials: Sequence[Trial]
+    trials: Sequence[Attempt]
 
     @property
     def outcome(self) -> str:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo
-from shampoo_ref.aliases import Array
+from shampoo_ref.backend.aliases import Array
 from shampoo_ref.conformance.claims.findings import (
+    Attempt,
     Finding,
     Panel,
     Role,
     Series,
     Track,
-    Trial,
     Verdict,
 )
 from shampoo_ref.conformance.claims.problems import directions
@@ -57,7 +57,7 @@ def _steps(steps: int) -> tuple[Panel, Verdict]:
         norms = _op_norms(list(directions(grads, SHAPE, betas=(THETA, BETA), **options)))
         series.append(Series(name, role, ks, norms))
         peak = float(np.max(norms / bound))
-        trials.append(Trial(name, role, {"max ‖U‖/c": peak}, abs(peak - 1) <= ROUNDING))
+        trials.append(Attempt(name, role, {"max ‖U‖/c": peak}, abs(peak - 1) <= ROUNDING))
     title = f"worst-case gradients, then random ones from k = {worst + 1}"
     claim = "‖U_k‖_op ≤ c_k, and the bound is attained"
     verdict = Verdict(claim, f"the largest ‖U_k‖_op/c_k is within {ROUNDING} of 1", trials)
@@ -79,7 +79,7 @@ def _parameters(steps: int) -> tuple[Panel, Verdict]:
         scaled = DECAY * _op_norms(path)
         series.append(Series(name, role, ks, scaled))
         peak = float(scaled.max())
-        trials.append(Trial(name, role, {"max λ‖X‖": peak}, 0.9 < peak < 1))
+        trials.append(Attempt(name, role, {"max λ‖X‖": peak}, 0.9 < peak < 1))
     claim = "With β = θ, ‖X_k‖_op stays below 1/λ"
     verdict = Verdict(claim, "pushed outwards, λ‖X_k‖_op passes 0.9 and never reaches 1", trials)
     return Panel("a linear loss, β = θ", "k", r"$\lambda\|X_k\|_\mathrm{op}$", series), verdict

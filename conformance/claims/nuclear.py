@@ -6,14 +6,14 @@ import math
 import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo
-from shampoo_ref.aliases import Array
+from shampoo_ref.backend.aliases import Array
 from shampoo_ref.conformance.claims.findings import (
+    Attempt,
     Finding,
     Panel,
     Role,
     Series,
     Track,
-    Trial,
     Verdict,
     slope,
 )
@@ -43,7 +43,7 @@ def run(quick: bool, track: Track) -> Finding:
         fitted = slope(roots, ratios)
         series.append(Series(f"{name}: slope {fitted:z.2f}", role, roots, ratios))
         measured = {"slope": fitted, "last ratio/√min(m, n)": float(ratios[-1] / roots[-1])}
-        trials.append(Trial(name, role, measured, fitted >= FLATTEST_SLOPE))
+        trials.append(Attempt(name, role, measured, fitted >= FLATTEST_SLOPE))
     ks = np.linspace(0, steps, 11)[1:]
     histories = [
         Series(f"width {width}", "subject", ks, np.divide(run["all the data"], math.sqrt(width)))

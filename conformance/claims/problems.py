@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo, from_method
-from shampoo_ref.aliases import Array, Entries
-from shampoo_ref.stages import Method, Step
+from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.backend.aliases import Array, Entries
 from shampoo_ref.theory import Theorem
 
 VARIANCE = 0.25

@@ -5,14 +5,14 @@ import itertools
 import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo
-from shampoo_ref.aliases import Array
+from shampoo_ref.backend.aliases import Array
 from shampoo_ref.conformance.claims.findings import (
+    Attempt,
     Finding,
     Panel,
     Role,
     Series,
     Track,
-    Trial,
     Verdict,
     slope,
 )
@@ -58,7 +58,7 @@ def _judge(kind: str, bound: Series, norms: dict[str, list[Array]]) -> Finding:
             drawn.append(Series(f"{name}: slope {fitted:z.2f}", role, bound.x, mean))
         share = float(np.max(means[0] / bound.y))
         measured = {"slope": slopes[0], "late slope": slopes[1], "norm/bound": share}
-        trials.append(Trial(name, role, measured, max(slopes) <= FLATTEST_SLOPE and share <= 1))
+        trials.append(Attempt(name, role, measured, max(slopes) <= FLATTEST_SLOPE and share <= 1))
     panels = [
         Panel(f"{kind}, {window}", "K", "mean nuclear norm of the gradient", drawn)
         for window, drawn in zip(WINDOWS, series, strict=True)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters.numpy import FullMatrixAdaGrad, Shampoo
-from shampoo_ref.aliases import Array
+from shampoo_ref.backend.aliases import Array
 from shampoo_ref.conformance.claims.findings import (
+    Attempt,
     Finding,
     Panel,
     Role,
     Series,
     Track,
-    Trial,
     Verdict,
 )
 from shampoo_ref.conformance.claims.problems import rotations
@@ -90,7 +90,7 @@ def run(quick: bool, track: Track) -> Finding:
             else:
                 series.append(Series("the control's own bound", "comparison", ks, limit))
             share = float(np.max(regret / limit))
-            trials.append(Trial(player, role, {"regret/bound": share}, share <= 1))
+            trials.append(Attempt(player, role, {"regret/bound": share}, share <= 1))
         panels.append(Panel(name, "K", "regret", series))
         test = "at every K, within the bound computed from the run's own gradients and iterates"
         verdicts.append(Verdict(f"The regret of {name} is within its bound", test, trials))

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo
-from shampoo_ref.aliases import Array
+from shampoo_ref.backend.aliases import Array
 from shampoo_ref.conformance.claims.findings import (
+    Attempt,
     Finding,
     Panel,
     Role,
     Series,
     Track,
-    Trial,
     Verdict,
 )
 from shampoo_ref.conformance.claims.problems import directions
@@ -48,7 +48,7 @@ def _identity(grads: Array) -> tuple[Panel, Verdict]:
         taken = list(directions(grads, SHAPE, **options | fault))
         errors = _errors(taken, list(_str_products(grads, options)))
         series.append(Series(name, role, ks, errors))
-        trials.append(Trial(name, role, {"error": errors.max()}, errors.max() <= TOLERANCE))
+        trials.append(Attempt(name, role, {"error": errors.max()}, errors.max() <= TOLERANCE))
     claim = "U = row STR matrix · polar factor of M · column STR matrix"
     verdict = Verdict(claim, f"relative error ≤ {TOLERANCE} at every step", trials)
     return Panel("the STR identity", "k", "relative error", series, log="y"), verdict
@@ -89,7 +89,7 @@ def _limit(
         taken = (list(directions(grads, SHAPE, eps=eps, **options)) for eps in EPSILONS)
         errors = [float(_errors(each, wanted).max()) for each in taken]
         series.append(Series(name, role, EPSILONS, errors))
-        trials.append(Trial(name, role, {"error": errors[-1]}, errors[-1] <= TOLERANCE))
+        trials.append(Attempt(name, role, {"error": errors[-1]}, errors[-1] <= TOLERANCE))
     claim = f"With {setting}, the method tends to {limit} as ε → 0"
     verdict = Verdict(claim, f"relative error ≤ {TOLERANCE} at every step, at ε = 1e-12", trials)
     return Panel(setting, "ε", f"relative distance from {limit}", series), verdict

@@ -5,16 +5,16 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from shampoo_ref.aliases import Array
+from shampoo_ref.algorithms.declarations import Rule, as_builtin
 from shampoo_ref.backend import Backend
-from shampoo_ref.options import Rule, plain
+from shampoo_ref.backend.aliases import Array
 
 HOST = Backend(array_api_compat.array_namespace(np.empty(0)))
 
 
 def checked(name: str, value: Any, rule: Rule) -> Any:
     """`value` in Python's own types, or an error that names it."""
-    value = plain(value)
+    value = as_builtin(value)
     if not rule.accepts(value):
         raise ValueError(f"{name} must be {rule.allowed}; got {value!r}")
     return value

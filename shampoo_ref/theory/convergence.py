@@ -5,9 +5,16 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shampoo_ref.layout import merged_shape
-from shampoo_ref.options import COUNT, NON_NEGATIVE, NONE, POSITIVE, number, sequence_of
-from shampoo_ref.step import AdamWShampoo
+from shampoo_ref.algorithms.declarations import (
+    COUNT,
+    NON_NEGATIVE,
+    NONE,
+    POSITIVE,
+    number,
+    sequence_of,
+)
+from shampoo_ref.algorithms.shampoo import AdamWShampoo
+from shampoo_ref.runtime.layout import merged_shape
 from shampoo_ref.theory.arguments import checked
 
 _FRACTION = number("a number in (0, 1]", lambda value: 0 < value <= 1)

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.aliases import Array, Shape, Tree
-from shampoo_ref.checkpoint import Checkpoint, SavedParameter, check_entries
-from shampoo_ref.layout import merged_shape
-from shampoo_ref.options import DECAY, NON_NEGATIVE, NONE, sequence_of
-from shampoo_ref.state import ParameterState, Slot
-from shampoo_ref.step import AdamWShampoo, Shampoo
+from shampoo_ref.algorithms.declarations import DECAY, NON_NEGATIVE, NONE, sequence_of
+from shampoo_ref.algorithms.shampoo import AdamWShampoo, Shampoo
+from shampoo_ref.backend.aliases import Array, Shape, Tree
+from shampoo_ref.runtime.checkpoint import Checkpoint, SavedParameter, check_entries
+from shampoo_ref.runtime.layout import merged_shape
+from shampoo_ref.runtime.state import ParameterState, Slot
+from shampoo_ref.runtime.tree import named_leaves
 from shampoo_ref.theory.arguments import HOST, checked, on_host
 from shampoo_ref.theory.geometry import Block, angle, read_blocks
-from shampoo_ref.tree import named_leaves
 
 _SHAMPOOS = {method.__name__: method for method in (Shampoo, AdamWShampoo)}
 

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shampoo_ref.aliases import Array, Entries
-from shampoo_ref.blocks import gather
-from shampoo_ref.config import DEFAULT_MAX_DIM
-from shampoo_ref.factors import block_norms, mode_product
-from shampoo_ref.layout import Region, plan
-from shampoo_ref.relatives.muon import Muon
-from shampoo_ref.roots import ridge
-from shampoo_ref.stages import Step
-from shampoo_ref.state import ParameterState, Slot
-from shampoo_ref.step import AdamWShampoo, Shampoo
+from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.relatives.muon import Muon
+from shampoo_ref.algorithms.shampoo import AdamWShampoo, Shampoo
+from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
+from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.linalg.factors import block_norms, mode_product
+from shampoo_ref.linalg.roots import ridge
+from shampoo_ref.runtime.blocks import gather
+from shampoo_ref.runtime.layout import Region, plan
+from shampoo_ref.runtime.state import ParameterState, Slot
 from shampoo_ref.theory.arguments import HOST
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from shampoo_ref.options import COUNT, DECAY, one_of
+from shampoo_ref.algorithms.declarations import COUNT, DECAY, one_of
 from shampoo_ref.theory.arguments import checked
 
 

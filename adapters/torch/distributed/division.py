@@ -9,10 +9,10 @@ from torch import Tensor
 
 from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.distributed.team import Team
-from shampoo_ref.layout import Share
-from shampoo_ref.sharing import divide
-from shampoo_ref.stages import Method
-from shampoo_ref.state import ParameterState, Slot, templates
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.runtime.layout import Share
+from shampoo_ref.runtime.sharing import divide
+from shampoo_ref.runtime.state import ParameterState, Slot, templates
 
 
 class Division(NamedTuple):

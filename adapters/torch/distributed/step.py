@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shampoo_ref import engine, guards
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.distributed.division import Divisions
-from shampoo_ref.blocks import assemble, cut_share
-from shampoo_ref.stages import Method
-from shampoo_ref.state import Slot, State, regroup
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime import run_step as engine
+from shampoo_ref.runtime.blocks import assemble, cut_share
+from shampoo_ref.runtime.state import Slot, State, regroup
 
 # Updates travel in buckets of about this many entries, so no process holds them all at once.
 _BUCKET_ENTRIES = 2**24

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.conformance.drafts import Draft, Drafter
+from shampoo_ref.conformance.generation.drafts import Draft, Drafter
 
 _SIZE = 4  # One shape, and few cells in float32, keep JAX's compilations few.
 _PENALTIES = {"": 0.0, "squared_l2": 0.75, "l2_norm": 0.5, "l1": 0.5}

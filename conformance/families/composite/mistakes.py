@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.composite.options import PENALTIES
+from shampoo_ref.algorithms.composite.options import PENALTIES
 from shampoo_ref.conformance.families.composite.plain import Metric, PlainComposite
 from shampoo_ref.conformance.model import Floats
 

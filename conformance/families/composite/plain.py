@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import array_api_compat.numpy
 import numpy as np
 
+from shampoo_ref.algorithms.composite.options import PENALTIES
+from shampoo_ref.algorithms.composite.problem import Problem
+from shampoo_ref.algorithms.composite.step import minimise
 from shampoo_ref.backend import Backend
-from shampoo_ref.composite.options import PENALTIES
-from shampoo_ref.composite.problem import Problem
-from shampoo_ref.composite.step import minimise
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.model import Floats
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shampoo_ref.conformance.drafts import Draft, Drafter
+from shampoo_ref.conformance.generation.drafts import Draft, Drafter
 
 _SHAPE = (4, 3)
 _OPTIONS = {"lr": 0.5, "betas": [0.75, 0.875]}

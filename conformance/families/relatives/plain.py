@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.conformance.model import Floats
-from shampoo_ref.conformance.plain import PlainPort
+from shampoo_ref.conformance.ports.plain import PlainPort
 
 
 class PlainRelatives(PlainPort):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.conformance.drafts import Draft, Drafter, single
 from shampoo_ref.conformance.families.shampoo import digits
 from shampoo_ref.conformance.families.shampoo.option_cases import TALL, option_cases
+from shampoo_ref.conformance.generation.drafts import Draft, Drafter, single
 from shampoo_ref.conformance.model import PROFILES, Floats, Profile
 
 # Dyadic, so that a port with float32 hyperparameters holds them, and ε is large enough to matter.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shampoo_ref.conformance.drafts import single
+from shampoo_ref.conformance.generation.drafts import single
 from shampoo_ref.conformance.model import Floats
 
 CREDIT = (

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.conformance.drafts import Draft, Drafter
+from shampoo_ref.conformance.generation.drafts import Draft, Drafter
 from shampoo_ref.conformance.model import Floats
 
 TALL = (5, 3)

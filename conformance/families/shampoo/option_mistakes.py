@@ -7,7 +7,7 @@ import numpy as np
 
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.model import Floats
-from shampoo_ref.conformance.plain import Shape
+from shampoo_ref.conformance.ports.plain import Shape
 
 # exponents
 

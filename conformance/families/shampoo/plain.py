@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shampoo_ref.conformance.model import Floats
-from shampoo_ref.conformance.plain import PlainPort
+from shampoo_ref.conformance.ports.plain import PlainPort
 
 
 class PlainShampoo(PlainPort):

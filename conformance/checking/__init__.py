@@ -1,0 +1,1 @@
+"""Run cases through an implementation, judge the answers, and explain the failures."""

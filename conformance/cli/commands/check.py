@@ -1,0 +1,175 @@
+"""Check implementations against the oracle's vectors.
+
+With no option it checks every backend that can run here, and lists the others as not run. The exit
+status is 0 only if something passed, nothing failed, and all that was asked for did run.
+"""
+
+import argparse
+import contextlib
+import fnmatch
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import shampoo_ref
+from shampoo_ref.conformance.checking.results import PortReport, Report
+from shampoo_ref.conformance.model import PROFILES, Vector
+from shampoo_ref.conformance.port import Port, PortError, Unavailable
+from shampoo_ref.conformance.ports import backends, peers
+from shampoo_ref.conformance.ports.protocol import DEFAULT_TIMEOUT, SubprocessPort
+
+Opener = contextlib.AbstractContextManager[Port]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_argument_group("what to check (all but the last may be repeated)")
+    what.add_argument("--backend", action="append", choices=backends.NAMES, default=[])
+    what.add_argument("--peer", action="append", choices=peers.NAMES, default=[])
+    what.add_argument(
+        "--port", action="append", default=[], metavar="COMMAND", help="a port in any language"
+    )
+    what.add_argument("--world-size", type=int, metavar="N", help="Torch, sharded over N processes")
+
+    how = parser.add_argument_group("how")
+    how.add_argument("--device", help="the backends' device, such as cuda or cuda:1")
+    how.add_argument("--solver", choices=backends.SOLVERS, help="the backends' root solver")
+    how.add_argument("--profile", action="append", choices=PROFILES, help="only this profile")
+    how.add_argument(
+        "--case", action="append", metavar="PATTERN", help="only ids such as '*/step/*'"
+    )
+    how.add_argument(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="the limit for each reply of a --port (default: %(default)g)",
+    )
+
+    reports = parser.add_argument_group("reports")
+    reports.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="every result as JSON; with no FILE, on standard output in place of the table",
+    )
+    reports.add_argument("--html", metavar="FILE", help="a self-contained page")
+    parser.set_defaults(refuse=parser.error)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        _check_arguments(arguments)
+        vectors, targets = _select(arguments.case), list(_targets(arguments))
+    except ValueError as error:
+        arguments.refuse(str(error))
+    # A peer may print, and standard output is the report's.
+    with contextlib.redirect_stdout(sys.stderr):
+        ports = [_check(name, opener, vectors, arguments) for name, opener in targets]
+    verdicts = {port.verdict for port in ports}
+    if not _names_a_target(arguments):
+        verdicts.discard("not run")
+    report = Report(shampoo_ref=shampoo_ref.__version__, passed=verdicts == {"passed"}, ports=ports)
+    try:
+        _write(report, arguments)
+    except OSError as error:
+        print(f"Cannot write the report: {error}", file=sys.stderr)
+        return 2
+    return 0 if report.passed else 1
+
+
+def _names_a_target(arguments: argparse.Namespace) -> bool:
+    return any([arguments.backend, arguments.peer, arguments.port, arguments.world_size])
+
+
+def _check_arguments(arguments: argparse.Namespace) -> None:
+    if arguments.world_size is not None and arguments.world_size < 1:
+        raise ValueError(f"--world-size must be at least 1; got {arguments.world_size}")
+    has_backends = arguments.backend or not _names_a_target(arguments)
+    if (arguments.device or arguments.solver) and not has_backends:
+        raise ValueError("--device and --solver apply only to --backend")
+    for file in filter(None, [arguments.json, arguments.html]):
+        if Path(file).is_dir():
+            raise ValueError(f"cannot write the report {file}: it is a folder")
+        if not Path(file).parent.is_dir():
+            raise ValueError(f"cannot write the report {file}: its folder does not exist")
+
+
+def _select(patterns: list[str] | None) -> list[Vector]:
+    from shampoo_ref.conformance.vectors import load_vectors
+
+    vectors = load_vectors()
+    ids = [vector.case.id for vector in vectors]
+    chosen = set()
+    for pattern in patterns or ["*"]:
+        if not (matches := fnmatch.filter(ids, pattern)):
+            raise ValueError(f"no case matches {pattern!r}. Ids look like shampoo/trajectory/tall")
+        chosen.update(matches)
+    return [vector for vector in vectors if vector.case.id in chosen]
+
+
+def _targets(arguments: argparse.Namespace) -> Iterator[tuple[str, Opener]]:
+    for name in dict.fromkeys(arguments.backend) if _names_a_target(arguments) else backends.NAMES:
+        port = backends.open_backend(name, arguments.device, arguments.solver)
+        yield name, contextlib.nullcontext(port)
+    if arguments.world_size:
+        yield f"torch, {arguments.world_size} processes", _sharded(arguments.world_size)
+    for name in dict.fromkeys(arguments.peer):
+        yield name, contextlib.nullcontext(peers.open_peer(name))
+    for command in arguments.port:
+        yield command, SubprocessPort(command, arguments.timeout)
+
+
+@contextlib.contextmanager
+def _sharded(world_size: int) -> Iterator[Port]:
+    backends.open_backend("torch").capabilities()  # It raises if Torch is missing.
+    from shampoo_ref.conformance.ports.sharded import sharded_port
+
+    with sharded_port(world_size) as port:
+        yield port
+
+
+def _check(
+    name: str, opener: Opener, vectors: list[Vector], arguments: argparse.Namespace
+) -> PortReport:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import track
+
+    from shampoo_ref.conformance.checking.runner import check_port
+
+    console = Console(stderr=True)
+    if not console.is_terminal:  # A log has no bar.
+        print(f"Checking {name}", file=sys.stderr, flush=True)
+    bar = functools.partial(
+        track,
+        description=escape(name),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    profiles = [profile for profile in PROFILES if profile in (arguments.profile or PROFILES)]
+    try:
+        with opener as port:
+            return check_port(port, vectors, profiles, name=name, track=bar)
+    except Unavailable as reason:
+        return PortReport(name=name, verdict="not run", message=str(reason))
+    except PortError as error:
+        return PortReport(name=name, verdict="failed", message=str(error))
+
+
+def _write(report: Report, arguments: argparse.Namespace) -> None:
+    import msgspec
+    from rich.console import Console
+
+    from shampoo_ref.conformance.reports import html_report, terminal
+
+    if arguments.json == "-":
+        sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
+    else:
+        terminal.show(report, Console(width=None if sys.stdout.isatty() else 120))
+        if arguments.json:
+            Path(arguments.json).write_bytes(msgspec.json.encode(report) + b"\n")
+    if arguments.html:
+        Path(arguments.html).write_text(html_report.render(report), encoding="utf-8")

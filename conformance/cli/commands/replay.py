@@ -1,0 +1,121 @@
+"""Compare your own recorded run with the reference, and show where they part.
+
+Save it with numpy.savez("run.npz", params=P, grads=G, algorithm="adamw_shampoo", lr=0.02, ...),
+where G holds K gradients, and P the start and then the parameter after each step. The exit status
+is 0 if they agree, 1 if they part or no step can be judged, and 2 if the file cannot be used.
+"""
+
+import argparse
+import ast
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shampoo_ref.conformance.replay.comparison import Comparison
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="an .npz file")
+    parser.add_argument(
+        "--set",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="replace an option of the file's, as in algorithm=shampoo or betas=0.9,0.99",
+    )
+    parser.add_argument(
+        "--rtol",
+        type=_tolerance,
+        help="the relative error to allow beyond what rounding explains (default: the square root "
+        "of state_dtype's machine epsilon)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from shampoo_ref.conformance.replay.comparison import replay
+    from shampoo_ref.conformance.replay.recording import Recording, RecordingError
+
+    comparisons: list[Comparison] = []
+    settings: dict[str, None] = {}
+    try:
+        with open(arguments.file, "rb") as file:
+            recording = Recording(file, dict(arguments.set))
+            for track in recording:
+                comparisons += replay(track, arguments.rtol)
+                settings |= {_describe(method): None for method in track.methods[:1]}
+    except (OSError, RecordingError) as error:
+        print(f"cannot replay {arguments.file}: {error}", file=sys.stderr)
+        return 2
+    for setting in settings:
+        print(f"Reference: {setting}")
+    if recording.unread:
+        print(f"Ignored keys: {', '.join(map(repr, recording.unread))}")
+    _print_steps(comparisons)
+    agrees, verdict = _verdict(comparisons)
+    print(f"\n{verdict}")
+    return 0 if agrees else 1
+
+
+def _describe(method: Any) -> str:
+    """The method as a call. It shows lr always, since a forgotten one is the commonest slip."""
+    options = (
+        f"{name}={getattr(method, name)!r}"
+        for name, declared in method.declarations().items()
+        if name == "lr" or getattr(method, name) != declared.default
+    )
+    return f"{method.function_name()}({', '.join(options)})"
+
+
+def _print_steps(comparisons: Sequence["Comparison"]) -> None:
+    """For each step, the parameter that is furthest from its tolerance's safe side."""
+    by_step = defaultdict(list)
+    for comparison in comparisons:
+        by_step[comparison.step].append(comparison)
+    print(f"\n{'step':>6}  {'error':>8}  {'tolerance':>9}")
+    for step, group in sorted(by_step.items()):
+        worst = max(group, key=lambda c: (c.differs, c.judged, c.error / (c.tolerance or 1)))
+        status = "DIFFERS" if worst.differs else "ok" if worst.judged else "too noisy"
+        row = f"{step:6}  {worst.error:8.1e}  {worst.tolerance:9.1e}  {status:9}"
+        print(f"{row}  {worst.parameter!r}" if worst.parameter else row.rstrip())
+
+
+def _verdict(comparisons: Sequence["Comparison"]) -> tuple[bool, str]:
+    if differing := [comparison for comparison in comparisons if comparison.differs]:
+        first = min(differing, key=lambda comparison: comparison.step)
+        where = f"step {first.step}" + (f" of {first.parameter!r}" if first.parameter else "")
+        if math.isnan(first.error):
+            return False, f"They part at {where}: the recorded parameter has NaN or inf."
+        return False, (
+            f"They part at {where}: the recorded update is {first.length:.4g} times as long as "
+            f"the reference's, and {first.degrees:.3g} degrees from it.\n"
+            "Check the options above. For float32 state, add --set state_dtype=float32."
+        )
+    judged = sum(comparison.judged for comparison in comparisons)
+    verdict = (
+        f"They agree on {judged} of {len(comparisons)} updates."
+        if judged
+        else "No update could be judged."
+    )
+    if noisy := len(comparisons) - judged:
+        verdict += f" Rounding hides {noisy}: record wider parameters, or use a larger lr or eps."
+    return judged > 0, verdict
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
+    try:
+        return name, math.inf if value == "inf" else ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _tolerance(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be in [0, 1); got {text}")
+    return float(text)

@@ -1,0 +1,1 @@
+"""From a family's cases to vectors, with the oracle's values and tolerances."""

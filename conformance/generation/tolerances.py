@@ -1,0 +1,35 @@
+"""The one rule for every tolerance: a multiple of the oracle's own response to rounding."""
+
+import math
+
+import numpy as np
+
+from shampoo_ref.conformance.checking.compare import worst_error
+from shampoo_ref.conformance.model import PARAM_DTYPE, Case, Outputs, Profile
+from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Perturbed
+from shampoo_ref.conformance.oracle.run import Oracle, run
+
+SAMPLES = 8
+MARGIN = 8
+# A looser case could not tell TF32's rounding, 2⁻¹¹, from a right answer.
+LOOSEST = 4e-4
+
+
+def evaluate(oracle: Oracle, ar: Arithmetic, case: Case) -> Outputs:
+    """The oracle's outputs, rounded to float64."""
+    steps = run(oracle, ar, case)
+    return [{name: array.astype(np.float64) for name, array in step.items()} for step in steps]
+
+
+def tolerance(oracle: Oracle, case: Case, expected: Outputs, profile: Profile) -> float:
+    responses = [
+        worst_error(evaluate(oracle, Perturbed(profile, seed), case), expected)
+        for seed in range(SAMPLES)
+    ]
+    return _round_up(MARGIN * max(float(np.finfo(PARAM_DTYPE[profile]).eps), *responses))
+
+
+def _round_up(value: float) -> float:
+    """To one digit."""
+    power = math.floor(math.log10(value))
+    return float(f"{math.ceil(value / 10.0**power)}e{power}")

@@ -1,0 +1,1 @@
+"""Every kind of implementation that can be checked, behind the `Port` interface."""

@@ -1,0 +1,64 @@
+"""The JAX adapter as a port. x64 is on for float64 parameters, and otherwise off."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from shampoo_ref.adapters import jax as adapter
+from shampoo_ref.adapters.jax.backend import JaxBackend
+from shampoo_ref.conformance.model import PARAM_DTYPE, Floats, Profile
+from shampoo_ref.conformance.port import Unavailable
+from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
+from shampoo_ref.conformance.ports.backends.pure import pure_run
+from shampoo_ref.methods import Method
+
+
+class JaxPort(BackendPort):
+    name, version, backend = "jax", jax.__version__, JaxBackend()
+
+    def find_device(self, name: str | None) -> Any:
+        platform, _, index = (name or "").partition(":")
+        try:
+            return jax.devices(platform or None)[int(index or 0)]
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise Unavailable(f"JAX cannot use the device {name}: {error}") from None
+
+    @contextlib.contextmanager
+    def scope(self, profile: Profile) -> Iterator[None]:
+        with jax.default_device(self.device), jax.enable_x64(PARAM_DTYPE[profile] == "float64"):
+            yield
+
+    def tensor(self, array: Floats) -> Any:
+        return jax.device_put(array)
+
+    def call(self, primitive: Callable[..., Any], stacks: dict[str, Any]) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(primitive)(**stacks)
+
+    def start(self, method: type[Method], param: Floats, options: dict[str, Any]) -> Run:
+        spelled = options | self._traced(method.create(**options))
+        spelled["learning_rate"] = spelled.pop("lr")
+        if "betas" in spelled:
+            spelled["b1"], spelled["b2"] = spelled.pop("betas")
+        transformation = getattr(adapter, method.function_name())(**spelled)
+
+        def advance(old: Any, gradient: Floats, state: Any) -> tuple[Floats, Any, Any]:
+            update, state = transformation.update(self.tensor(gradient), state, old)
+            on_host = self.numpy(update)
+            # Adding on the host saves compiling the sum for every shape.
+            return on_host, self.tensor(self.numpy(old) + on_host), state
+
+        return pure_run(transformation, self.tensor(param), advance)
+
+    def _traced(self, method: Method) -> dict[str, Any]:
+        """The options that can be arrays, so that cases which differ in them compile once."""
+        declarations = method.declarations()
+        values = {n: v for n, v in method.values().items() if declarations[n].traceable}
+        with jax.enable_x64(True):
+            return dict(jax.tree.map(lambda value: self.tensor(np.asarray(value, float)), values))
+
+
+PORT = JaxPort

@@ -1,0 +1,31 @@
+"""The NumPy adapter as a port."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from shampoo_ref.adapters import numpy as adapter
+from shampoo_ref.conformance.model import Floats
+from shampoo_ref.conformance.port import Unavailable
+from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
+from shampoo_ref.methods import Method
+
+
+class NumPyPort(BackendPort):
+    name, version, backend = "numpy", np.__version__, adapter.Shampoo.backend
+    classes: ModuleType = adapter
+
+    def find_device(self, name: str | None) -> Any:
+        if name not in (None, "cpu"):
+            raise Unavailable(f"NumPy runs on the CPU only, and not on {name}")
+        return "cpu"
+
+    def start(self, method: type[Method], param: Floats, options: dict[str, Any]) -> Run:
+        array = self.tensor(param)
+        optimizer = getattr(self.classes, method.__name__)([array], **options)
+        step = self.watch(array, lambda gradient: optimizer.step([gradient]))
+        return Run(step, optimizer.checkpoint, optimizer.restore)
+
+
+PORT = NumPyPort

@@ -1,0 +1,153 @@
+"""A port in any language: JSON lines on a command's standard input and output.
+
+docs/porting.md describes the messages. A request holds a `Case`, which has no expected values.
+"""
+
+import re
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from shampoo_ref.conformance.model import Array, Case, Outputs, Profile
+from shampoo_ref.conformance.port import Capabilities, NotCovered, Port, PortError, PortStopped
+from shampoo_ref.conformance.ports.process import LineProcess, ProcessEnded, ProcessError
+
+T = TypeVar("T")
+
+PROTOCOL_VERSION = 1
+DEFAULT_TIMEOUT = 10.0
+_CRASH_LIMIT = 3
+_TEXT_LIMIT = 1500
+# How printf and the JSON libraries write what JSON has no number for.
+_NOT_FINITE = re.compile(rb'"data"\s*:\s*\[[^\[\]]*(nan|inf|null)', re.IGNORECASE)
+
+
+class _Envelope(msgspec.Struct):
+    """What tells a reply from any other line."""
+
+    protocol: int | None = None
+    request: str | None = None
+    id: str | None = None
+
+
+class _Greeting(msgspec.Struct):
+    capabilities: Capabilities
+
+
+class _Answer(msgspec.Struct):
+    outputs: list[dict[str, Array]] | None = None
+    error: str | None = None
+    not_covered: str | None = None
+
+
+class SubprocessPort(Port):
+    """Runs a shell command, which has `timeout` seconds for each reply. Use it in a `with`.
+
+    The command starts when first needed, and again after each of its first few crashes.
+    """
+
+    def __init__(self, command: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+        if not 0 < timeout <= 1e6:
+            raise ValueError(f"the time limit must be above 0 and at most 1e6 s; got {timeout}")
+        self.command, self.timeout = command, timeout
+        self._process: LineProcess | None = None
+        self._claims: Capabilities | None = None
+        self._crashes = 0
+        self._fatal: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+            self._process = None
+
+    def capabilities(self) -> Capabilities:
+        return self._claims or self._greet()
+
+    def answer(self, case: Case, profile: Profile) -> Outputs:
+        if self._process is None:
+            self._greet()
+        line = self._exchange(request="case", profile=profile, case=case)
+        if line.lstrip().startswith(b"{") and (found := _NOT_FINITE.search(line)):
+            raise PortError(f"the port returned NaN or inf, written as {found[1].decode()}")
+        if (answered := self._envelope(line).id) != case.id:
+            raise self._stop(_stray(line, f'its "id" is {answered!r}, and not {case.id!r}'))
+        answer = _decode(line, _Answer)
+        if answer.not_covered is not None:
+            raise NotCovered(_printable(answer.not_covered))
+        if answer.error is not None:
+            raise PortError(_printable(f"the port reported an error: {answer.error}"))
+        if answer.outputs is None:
+            raise PortError('the reply has none of "outputs", "error" and "not_covered"')
+        return [{name: array.numpy() for name, array in step.items()} for step in answer.outputs]
+
+    def _greet(self) -> Capabilities:
+        try:
+            line = self._exchange(request="capabilities")
+            if (version := self._envelope(line).protocol) is None:
+                raise PortError(_stray(line, 'it has no "protocol"'))
+            if version != PROTOCOL_VERSION:
+                raise PortError(f"the port speaks protocol {version}, and not {PROTOCOL_VERSION}")
+            claims = _decode(line, _Greeting).capabilities
+        except PortError as error:
+            raise self._stop(str(error)) from None
+        self._claims = msgspec.structs.replace(
+            claims, name=_printable(claims.name, 80), version=_printable(claims.version, 80)
+        )
+        return self._claims
+
+    def _exchange(self, **request: Any) -> bytes:
+        if self._fatal:
+            raise PortStopped(self._fatal)
+        self._process = self._process or LineProcess(self.command, self.timeout)
+        try:
+            return self._process.exchange(
+                msgspec.json.encode({"protocol": PROTOCOL_VERSION} | request)
+            )
+        except ProcessError as error:
+            self.close()
+            self._crashes += 1
+            if isinstance(error, ProcessEnded) and self._crashes < _CRASH_LIMIT:
+                raise PortError(_printable(str(error))) from None
+            raise self._stop(str(error)) from None
+
+    def _envelope(self, line: bytes) -> _Envelope:
+        """After a line that is no reply, later ones cannot be matched with their requests."""
+        try:
+            envelope = msgspec.json.decode(line, type=_Envelope)
+        except (ValueError, RecursionError) as error:
+            raise self._stop(_stray(line, str(error))) from None
+        if envelope.request is not None:
+            raise self._stop("the port echoed its input, where it should reply")
+        return envelope
+
+    def _stop(self, cause: str) -> PortStopped:
+        self.close()
+        self._fatal = _printable(cause)
+        return PortStopped(self._fatal)
+
+
+def _decode(line: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(line, type=kind)
+    except ValueError as error:
+        raise PortError(_printable(f"the reply does not follow the protocol: {error}")) from None
+
+
+def _stray(line: bytes, fault: str) -> str:
+    excerpt = line[:120].decode(errors="replace").rstrip()
+    return (
+        f"the port printed {excerpt!r}, which is not a reply ({fault}). Standard output takes one "
+        "JSON object on one line for each request: send logs to standard error"
+    )
+
+
+def _printable(text: str, limit: int = _TEXT_LIMIT) -> str:
+    """A port's text, cut short, and with nothing that a terminal would act on."""
+    kept = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text[:limit])
+    return "".join(kept) + "…" * (len(text) > limit)

@@ -1,0 +1,1 @@
+"""Compare a user's recorded run with the reference."""

@@ -1,0 +1,1 @@
+"""A check's results, for a terminal and as a page."""

@@ -1,0 +1,82 @@
+"""The report for a terminal. A port's text is never read as markup."""
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shampoo_ref.conformance.checking.results import PortReport, Report, Result, Verdict
+from shampoo_ref.conformance.model import PROFILES
+
+_STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow"}
+_REASONS_SHOWN = 6
+
+
+def show(report: Report, console: Console) -> None:
+    console.print(_table(report.ports))
+    console.line()
+    for port in report.ports:
+        title = _text(f"{port.name} {port.version}".strip() + ": ", "bold")
+        verdict = _text(port.verdict, _STYLES[port.verdict])
+        console.print(Text.assemble(title, verdict, _tally(port)))
+        for note in _notes(port):
+            # Unbroken, so that a log can be searched. The terminal wraps long lines.
+            console.print(_text(textwrap.indent(note, "  ")), soft_wrap=True)
+
+
+def _table(ports: Sequence[PortReport]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table.add_column("backend", overflow="fold")
+    for title in ("algorithm", "profile", "cases", "worst error", "tolerance", "verdict"):
+        is_number = title in ("cases", "worst error", "tolerance")
+        table.add_column(title, justify="right" if is_number else "left", no_wrap=True)
+    for port in ports:
+        rows = list(_rows(port.results)) or [["", "", "0", "", "", port.verdict]]
+        for *cells, verdict in rows:
+            table.add_row(_text(port.name), *cells, _text(verdict, _STYLES[verdict]))
+    return table
+
+
+def _rows(results: Sequence[Result]) -> Iterator[list[str]]:
+    """A row's worst case is the one with the largest error for its tolerance."""
+    groups: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        if result.verdict != "not covered":
+            groups["primitives" if result.tier == "primitive" else result.algorithm].append(result)
+    for algorithm, group in groups.items():
+        for profile in PROFILES:
+            if checked := [result for result in group if result.profile == profile]:
+                worst = max(checked, key=lambda result: (result.error or 0) / result.tolerance)
+                error = "" if worst.error is None else f"{worst.error:.1e}"
+                verdict = "failed" if any(r.verdict == "failed" for r in checked) else "passed"
+                count = str(len(checked))
+                yield [algorithm, profile, count, error, f"{worst.tolerance:.0e}", verdict]
+
+
+def _tally(port: PortReport) -> str:
+    counts = Counter(result.verdict for result in port.results)
+    listed = ", ".join(f"{counts[each]} {each}" for each in get_args(Verdict) if counts[each])
+    return f" ({listed})" if listed else ""
+
+
+def _notes(port: PortReport) -> Iterator[str]:
+    if port.message:
+        yield port.message
+    for found in port.diagnoses:
+        more = f" and {found.failures - 1} more" if found.failures > 1 else ""
+        yield f"• {found.first.id} ({found.first.profile}){more}: {found.first.message}"
+        if found.explanation:
+            yield f"  {found.explanation}"
+    reasons = Counter(result.message for result in port.results if result.verdict == "not covered")
+    if reasons:
+        common = [f"{reason} ({count})" for reason, count in reasons.most_common(_REASONS_SHOWN)]
+        yield "Not covered: " + ", ".join(common) + ", …" * (len(reasons) > _REASONS_SHOWN)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style)

@@ -1,0 +1,1 @@
+"""What is computed. A porter starts at shampoo.py."""

@@ -1,0 +1,185 @@
+"""How an option is declared once, then validated and documented from that declaration."""
+
+import copy
+import dataclasses
+import difflib
+import functools
+import inspect
+import math
+import re
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class Rule(NamedTuple):
+    """The values that an option accepts, in words and as a test."""
+
+    allowed: str
+    accepts: Callable[[Any], bool]
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return Rule(
+            f"{self.allowed}, or {other.allowed}",
+            lambda value: self.accepts(value) or other.accepts(value),
+        )
+
+
+def number(allowed: str, test: Callable[[float], bool]) -> Rule:
+    return Rule(allowed, lambda value: type(value) in (int, float) and test(value))
+
+
+def one_of(*choices: object) -> Rule:
+    return Rule(
+        " or ".join(map(repr, choices)),
+        lambda value: any(type(value) is type(choice) and value == choice for choice in choices),
+    )
+
+
+def sequence_of(rule: Rule, length: int | None = None) -> Rule:
+    return Rule(
+        f"a sequence of {length or 'one or more'} values, each {rule.allowed}",
+        lambda value: (
+            type(value) is tuple
+            and len(value) == (length or max(len(value), 1))
+            and all(map(rule.accepts, value))
+        ),
+    )
+
+
+NONE = one_of(None)
+FLAG = one_of(True, False)
+COUNT = Rule("an integer >= 1", lambda value: type(value) is int and value >= 1)
+POSITIVE = number("a finite number > 0", lambda value: 0 < value < math.inf)
+NON_NEGATIVE = number("a finite number >= 0", lambda value: 0 <= value < math.inf)
+DECAY = number("a number in [0, 1)", lambda value: 0 <= value < 1)
+
+
+class Declaration(NamedTuple):
+    default: Any
+    rule: Rule
+    doc: str
+    traceable: bool
+    saved: bool
+
+
+def option(default: T, rule: Rule, doc: str, *, traceable: bool = False, saved: bool = True) -> T:
+    """Declare an option, as the default of a dataclass field.
+
+    A `traceable` option may change between steps, and may be an array under `jit`: a stage must
+    not branch on it. A `saved` option is recorded in checkpoints, and must match on loading.
+    """
+    declaration = Declaration(default, rule, doc, traceable, saved)
+    return dataclasses.field(default=default, metadata={"option": declaration})
+
+
+def as_builtin(value: Any) -> Any:
+    """`value` in Python's own types, which every backend promotes in the same way."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(as_builtin, value)) if isinstance(value, list | tuple) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A frozen dataclass whose fields are checked against their declarations."""
+
+    def __post_init__(self) -> None:
+        for name, declaration in self.declarations().items():
+            value = as_builtin(getattr(self, name))
+            if not declaration.rule.accepts(value):
+                raise ValueError(f"{name} must be {declaration.rule.allowed}; got {value!r}")
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    @functools.cache
+    def declarations(cls) -> dict[str, Declaration]:
+        unchecked = Declaration(None, Rule("any value", lambda _: True), "", False, True)
+        return {
+            field.name: field.metadata.get("option", unchecked)._replace(default=field.default)
+            for field in dataclasses.fields(cls)
+        }
+
+    @classmethod
+    def create(cls, *args: Any, **options: Any) -> Self:
+        """The constructor, with a helpful message for an unknown name."""
+        known = list(cls.declarations())
+        for name in options:
+            if name not in known:
+                near = difflib.get_close_matches(name, known, n=1)
+                hint = f" Did you mean {near[0]!r}?" if near else ""
+                raise TypeError(
+                    f"{cls.__name__} has no option {name!r}.{hint} It takes: {', '.join(known)}"
+                )
+        return cls(*args, **options)
+
+    @classmethod
+    def function_name(cls) -> str:
+        """The class's name in snake case."""
+        name = cls.__name__.replace("AdamW", "Adamw").replace("AdaGrad", "Adagrad")
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A copy for the same state, so only options that do not shape the state may differ."""
+        changed = self.create(**(self.values() | dict(values)))
+        declarations, before = self.declarations(), self.settings()
+        for name, value in changed.settings().items():
+            if value != before[name] and not declarations[name].traceable:
+                raise ValueError(
+                    f"{name} cannot change from {before[name]!r} to {value!r} once the optimizer "
+                    "is built"
+                )
+        return changed
+
+    def values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.declarations()}
+
+    def settings(self) -> dict[str, Any]:
+        """The options that a checkpoint records."""
+        declarations = self.declarations()
+        return {name: value for name, value in self.values().items() if declarations[name].saved}
+
+    def with_traced(self, values: Mapping[str, Any]) -> Self:
+        """A copy in which some traceable options are arrays, which cannot be validated."""
+        traced = copy.copy(self)
+        vars(traced).update(values)
+        return traced
+
+
+def describe(options: type[Options], parameters: Sequence[inspect.Parameter]) -> str:
+    """The class's docstring, followed by those of its options that are among `parameters`."""
+    declarations = options.declarations()
+    paragraphs = [
+        textwrap.fill(
+            f"{parameter.name}: {found.doc} Must be {found.rule.allowed}.",
+            width=92,
+            initial_indent="    ",
+            subsequent_indent="        ",
+        )
+        for parameter in parameters
+        if (found := declarations.get(parameter.name))
+    ]
+    return "\n".join([f"{inspect.getdoc(options)}\n\nArgs:", *paragraphs])
+
+
+def publish(function: Any, options: type[Options], *leading: str) -> None:
+    """Show `options` as `function`'s own arguments, after `leading`, to `help()` and editors."""
+    parameters = [
+        *(inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in leading),
+        *inspect.signature(options).parameters.values(),
+    ]
+    function.__signature__ = inspect.Signature(parameters)
+    function.__doc__ = describe(options, parameters)
+
+
+def specialize(base: type[T], options: type[Options], module: str, **attributes: Any) -> type[T]:
+    """A subclass of an optimizer class, whose constructor takes `params` and then `options`."""
+
+    def __init__(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+        cast(Any, base).__init__(self, params, *args, **kwargs)
+
+    publish(__init__, options, "self", "params")
+    attributes |= {"method_class": options, "__init__": __init__, "__module__": module}
+    return type(options.__name__, (base,), attributes | {"__doc__": __init__.__doc__})

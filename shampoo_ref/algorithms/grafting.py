@@ -1,0 +1,54 @@
+"""Grafting: Shampoo's direction, with the length of a diagonal method's."""
+
+from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.shampoo_options import KroneckerOptions, MomentumOptions
+from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.linalg.factors import block_norms, rescale
+
+_DECAY_WITHOUT_BETAS = 0.999
+
+
+def init(options: KroneckerOptions, step: Step) -> Entries:
+    return {} if _kind(options) in (None, "sgd") else {"squares": step.zeros(*step.shape)}
+
+
+def statistics(options: KroneckerOptions, step: Step, state: Entries) -> Entries:
+    """V ← βV + (1−β)G², or V + G² for AdaGrad."""
+    if "squares" not in state:
+        return {}
+    decay = _decay(options)
+    keep, weight = (1, 1) if _kind(options) == "adagrad" else (decay, 1 - decay)
+    return {"squares": step.backend.blend(state["squares"], keep, step.grad * step.grad, weight)}
+
+
+def diagonal_direction(options: KroneckerOptions, step: Step, state: Entries) -> Array:
+    """A = signal / (√V + ε), or the signal itself for SGD. Only Adam corrects V's bias."""
+    if "squares" not in state:
+        return state["signal"]
+    squares = state["squares"]
+    if _kind(options) == "adam":
+        squares = step.debias(squares, _decay(options))
+    return state["signal"] / (step.xp.sqrt(squares) + options.graft_eps)
+
+
+def graft(options: KroneckerOptions, step: Step, state: Entries) -> Array:
+    """U·‖A‖/‖U‖ per block, or A itself before the start step."""
+    backend = step.backend
+    direction, diagonal = state["direction"], diagonal_direction(options, step, state)
+    if options.diagonal:
+        return diagonal
+    norms = block_norms(backend, direction), block_norms(backend, diagonal)
+    grafted = rescale(backend, direction, *norms)
+    if options.start_step is None:
+        return grafted
+    return step.select(step.k < options.start_step, diagonal, grafted)
+
+
+def _kind(options: KroneckerOptions) -> str | None:
+    return "adam" if options.diagonal else options.graft
+
+
+def _decay(options: KroneckerOptions) -> Array:
+    if options.graft_beta is not None:
+        return options.graft_beta
+    return options.betas[1] if isinstance(options, MomentumOptions) else _DECAY_WITHOUT_BETAS

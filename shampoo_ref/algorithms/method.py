@@ -1,0 +1,164 @@
+"""The interface of an algorithm: its options, and the stages of its step on a stack of blocks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeVar
+
+from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, Options, one_of, option
+from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array, Entries, Shape
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(slots=True)
+class Step:
+    """What a stage knows of the step that it is part of.
+
+    Arrays are stacks shaped `(blocks, *shape)`, in the state's dtype. Blocks are independent, so
+    a stage never reduces over the first axis, and it never writes into an array.
+    """
+
+    backend: Backend
+    blocks: int
+    shape: Shape
+    dtype: Any
+    device: Any
+    k: Array = 0  # Counts from 1. An int, or an array under `jit`.
+    grad: Array = None
+    param: Array = None  # Given only to a method that `needs_params`.
+
+    @property
+    def xp(self) -> Any:
+        return self.backend.xp
+
+    def zeros(self, *shape: int) -> Array:
+        """A stack of zeros shaped `(blocks, *shape)`."""
+        return self.xp.zeros((self.blocks, *shape), dtype=self.dtype, device=self.device)
+
+    def eye(self, size: int) -> Array:
+        """A stack of identity matrices."""
+        zeros = self.zeros(size, size)
+        if self.blocks == 0:  # A dry run, which must not allocate.
+            return zeros
+        return zeros + self.xp.eye(size, dtype=self.dtype, device=self.device)
+
+    def select(self, flag: Array, if_true: Array, if_false: Array) -> Array:
+        """Choose by a flag computed from `k`, which Python's `if` cannot do under `jit`."""
+        if isinstance(flag, bool):
+            return if_true if flag else if_false
+        return self.xp.where(flag, if_true, if_false)
+
+    def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """As `select`, but only the chosen function runs. Both must return the same entries."""
+        if isinstance(flag, bool):
+            return if_true() if flag else if_false()
+        return self.backend.cond(flag, if_true, if_false)
+
+    def debias(self, average: Array, decay: Array, ahead: Array = 0) -> Array:
+        """`average / (1 − decay^(k + ahead))`."""
+        if isinstance(self.k, int):
+            return average / (1 - decay ** (self.k + ahead))
+        xp = self.xp
+        # Raising a float32 decay near 1 to a power would lose most of the digits.
+        log_decay = xp.log1p(xp.asarray(decay - 1, dtype=self.dtype, device=self.device))
+        return average / -xp.expm1(xp.astype(self.k + ahead, self.dtype) * log_decay)
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(Options):
+    """An algorithm: options as fields, stages as methods. A variant overrides a stage.
+
+    A stage takes the `Step` and the entries so far, and returns the entries that it sets. Those
+    that `init` declared are kept for the next step. Any other is scratch for later stages.
+    """
+
+    lr: float = option(1e-3, NON_NEGATIVE, "The learning rate η.", traceable=True, saved=False)
+    _: dataclasses.KW_ONLY
+    weight_decay: float = option(
+        0.0, NON_NEGATIVE, "Decoupled decay λ: X ← (1−λη)X − ηU.", traceable=True, saved=False
+    )
+    block_size: int | None = option(
+        None,
+        COUNT | NONE,
+        "Cut each axis into independent pieces of at most this length, the remainder last.",
+    )
+    merge: int | Literal["first", "last"] | None = option(
+        None,
+        COUNT | one_of("first", "last", None),
+        "Before blocking, merge neighbouring axes up to this length, or fold a tensor to a matrix "
+        "of its first or last axis against the rest.",
+    )
+    state_dtype: Literal["float64", "float32"] = option(
+        "float64",
+        one_of("float64", "float32"),
+        "The precision of the state and of the whole step. float32 is faster, but not exact.",
+    )
+    on_nonfinite: Literal["raise", "skip"] = option(
+        "raise",
+        one_of("raise", "skip"),
+        "On a NaN or an overflow, raise an error, or skip the whole step and count it. Nothing "
+        "changes either way. Under jit the step is always skipped.",
+        saved=False,
+    )
+
+    order: ClassVar[tuple[str, ...]] = ("statistics", "roots", "direction", "scaling", "update")
+
+    def __post_init__(self) -> None:
+        self._require_decorator()
+        super().__post_init__()
+
+    @classmethod
+    @functools.cache
+    def _require_decorator(cls) -> None:
+        """Without it, Python would silently ignore a subclass's options and defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        for name in dir(cls):
+            value = getattr(cls, name)
+            is_default = defaults.get(name, dataclasses.MISSING) is not dataclasses.MISSING
+            if isinstance(value, dataclasses.Field) or (is_default and value != defaults[name]):
+                raise TypeError(
+                    f"{cls.__name__}.{name} is not declared as an option. Give it a type "
+                    "annotation, and decorate its class with @dataclass(frozen=True, kw_only=True)"
+                )
+
+    @property
+    def needs_params(self) -> bool:
+        """Whether a stage reads `step.param`."""
+        return not isinstance(self.weight_decay, int | float) or self.weight_decay != 0
+
+    def delegate(self, shape: Shape) -> "Method":
+        """The method whose stages run on blocks of this shape."""
+        return self
+
+    def refreshes(self, k: Array) -> Array:
+        """Whether step `k` runs `roots`. Use operators that work on ints and on arrays alike."""
+        return True
+
+    def init(self, step: Step) -> Entries:
+        """The state of a new stack. Raise ValueError to refuse `step.shape`."""
+        return {}
+
+    def statistics(self, step: Step, state: Entries) -> Entries:
+        """Accumulate `step.grad`."""
+        return {}
+
+    def roots(self, step: Step, state: Entries) -> Entries:
+        """The costly part, such as roots or bases. It runs on the steps that refresh."""
+        return {}
+
+    def direction(self, step: Step, state: Entries) -> Entries:
+        """Set "direction": U, shaped like the gradient."""
+        raise NotImplementedError("a method must define its direction")
+
+    def scaling(self, step: Step, state: Entries) -> Entries:
+        """Rescale "direction"."""
+        return {}
+
+    def update(self, step: Step, state: Entries) -> Entries:
+        """Set "update": what is added to the parameter, −η(U + λX)."""
+        if step.param is None:
+            return {"update": -self.lr * state["direction"]}
+        decay = -self.lr * self.weight_decay
+        return {"update": step.backend.blend(step.param, decay, state["direction"], -self.lr)}

@@ -1,0 +1,190 @@
+"""Shampoo's options, and what follows from them alone."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from shampoo_ref.algorithms.declarations import (
+    COUNT,
+    DECAY,
+    FLAG,
+    NONE,
+    POSITIVE,
+    number,
+    one_of,
+    option,
+    sequence_of,
+)
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend.aliases import Array, Shape
+
+DEFAULT_MAX_DIM = 4096
+_CONJUGATE_INDEX = number("a number in [1, inf]", lambda value: value >= 1)
+_CONJUGACY_TOLERANCE = 1e-12
+
+
+def check_normal(method: Method, *names: str) -> None:
+    """A ridge that the state's dtype rounds to zero, or flushes, would be no ridge."""
+    limits = np.finfo(method.state_dtype)
+    low, high = float(limits.smallest_normal), float(limits.max)
+    for name in names:
+        if not low <= getattr(method, name) <= high:
+            raise ValueError(
+                f"{name} must be in [{low:.3g}, {high:.3g}] with {method.state_dtype} state; "
+                f"got {getattr(method, name)!r}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class KroneckerOptions(Method):
+    """The options of every method that keeps one factor per axis."""
+
+    eps: float = option(1e-12, POSITIVE, "The ridge ε, inside the root.", traceable=True)
+    _: dataclasses.KW_ONLY
+    exponents: float | tuple[float, ...] | None = option(
+        None,
+        POSITIVE | sequence_of(POSITIVE) | NONE,
+        "Raise the factors to minus these powers: one for every axis, or one each. By default, "
+        "1/(2r) for r axes.",
+    )
+    max_dim: int = option(
+        DEFAULT_MAX_DIM,
+        COUNT,
+        "An axis longer than this after blocking keeps only its factor's diagonal.",
+    )
+    refresh_every: int = option(
+        1, COUNT, "F: recompute the roots on steps 1 to F, then on multiples of F."
+    )
+    graft: Literal["adam", "rmsprop", "adagrad", "sgd"] | None = option(
+        None,
+        one_of("adam", "rmsprop", "adagrad", "sgd", None),
+        "Give each block's direction the norm of this method's direction.",
+    )
+    graft_beta: float | None = option(
+        None,
+        DECAY | NONE,
+        "The decay of the grafted method's squared gradients. By default the factors' β, or "
+        "0.999 where the factors are sums.",
+        traceable=True,
+    )
+    graft_eps: float = option(
+        1e-8, POSITIVE, "The grafted method's ε, outside its root.", traceable=True
+    )
+    start_step: int | None = option(
+        None,
+        COUNT | NONE,
+        "S: follow the grafted method alone before step S. Roots are computed at S, then on "
+        "multiples of refresh_every.",
+    )
+    diagonal: bool = option(
+        False,
+        FLAG,
+        "Keep no factors, and take AdamW's step, with graft_beta, graft_eps and both of its bias "
+        "corrections. For embeddings, biases and norms.",
+    )
+    solver: Literal["auto", "eigh", "newton_schulz"] = option(
+        "auto",
+        one_of("auto", "eigh", "newton_schulz"),
+        "How roots are computed; the result is the same. By default, the device and the size "
+        "decide. Newton–Schulz serves exponents 1/2, 1/4, 1/8, ..., and leaves the rest to eigh.",
+        saved=False,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start_step is not None and self.graft is None:
+            raise ValueError("start_step needs graft, whose direction the earlier steps follow")
+        check_normal(self, "eps", "graft_eps")
+
+    @property
+    def keeps_roots(self) -> bool:
+        """Whether some steps do not refresh. Otherwise the roots are scratch."""
+        return self.refresh_every > 1 or self.start_step is not None
+
+    @property
+    def caps_stale_directions(self) -> bool:
+        return self.refresh_every > 1 and self.graft is None and not self.diagonal
+
+    def refreshes(self, k: Array) -> Array:
+        every, start = self.refresh_every, self.start_step
+        if start is not None:
+            return (k == start) | ((k > start) & (k % every == 0))
+        return every == 1 or (k <= every) | (k % every == 0)
+
+    def default_exponents(self, order: int) -> tuple[float, ...]:
+        return (1 / (2 * order),) * order
+
+    def axis_exponents(self, shape: Shape) -> dict[int, float]:
+        """The exponent of each axis that has a factor."""
+        if self.diagonal:
+            return {}
+        exponents = self.exponents or self.default_exponents(len(shape))
+        if not isinstance(exponents, tuple):
+            exponents = (exponents,) * len(shape)
+        if len(exponents) != len(shape):
+            raise ValueError(
+                f"exponents has {len(exponents)} values, but its blocks are shaped {shape}. Give "
+                "one exponent for all axes, or give this parameter options of its own"
+            )
+        return {axis: exponent for axis, exponent in enumerate(exponents) if exponent}
+
+
+@dataclasses.dataclass(frozen=True)
+class MomentumOptions(Method):
+    """The options of a method that averages its gradients and its factors."""
+
+    betas: tuple[float, float] = option(
+        (0.95, 0.95),
+        sequence_of(DECAY, 2),
+        "(θ, β): the decay of the momentum, and of the factors.",
+        traceable=True,
+        saved=False,
+    )
+    _: dataclasses.KW_ONLY
+    bias_correction: bool = option(
+        False, FLAG, "Divide the momentum by 1−θᵏ, and the factors by 1−βᵏ."
+    )
+    nesterov: bool = option(False, FLAG, "Precondition θM + (1−θ)G in place of M.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConjugateOptions(KroneckerOptions):
+    """The pair p, q that shares the exponent out between a matrix's two sides."""
+
+    p: float | None = option(
+        None,
+        _CONJUGATE_INDEX | NONE,
+        "A matrix's left factor has exponent −1/2p, where 1/p + 1/q = 1. p is 2 unless q is "
+        "given. p=1 is left-sided, and p=inf is right-sided.",
+    )
+    q: float | None = option(
+        None, _CONJUGATE_INDEX | NONE, "A matrix's right factor has exponent −1/2q."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.p and self.q and abs(1 / self.p + 1 / self.q - 1) > _CONJUGACY_TOLERANCE:
+            raise ValueError(
+                f"p and q must be conjugate, with 1/p + 1/q = 1; got p={self.p!r} and "
+                f"q={self.q!r}. Give only one of them, or use exponents for free powers"
+            )
+        if self.exponents is not None and (self.p or self.q):
+            raise ValueError("give either exponents or p and q, not both")
+
+    @property
+    def left_share(self) -> float:
+        """1/p."""
+        return 1 / self.p if self.p else 1 - 1 / (self.q or 2)
+
+    def default_exponents(self, order: int) -> tuple[float, ...]:
+        if order != 2:
+            return super().default_exponents(order)
+        return self.left_share / 2, (1 - self.left_share) / 2
+
+    def settings(self) -> dict[str, Any]:
+        # p=3 and q=1.5 are one setting, as are p=2 and the default.
+        settings = super().settings()
+        del settings["q"]
+        return settings | {"p": round(1 / self.left_share, 9) if self.left_share else math.inf}

@@ -1,0 +1,3 @@
+from shampoo_ref.backend.contract import Backend
+
+__all__ = ["Backend"]

@@ -1,0 +1,70 @@
+"""Gram matrices, mode products and norms, on stacks. Axis 0 is a block's first axis."""
+
+import math
+
+from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array
+
+
+def unfold(backend: Backend, stack: Array, axis: int) -> Array:
+    """mat_axis: each block as a matrix whose rows run along `axis`."""
+    if stack.ndim == 2:
+        return stack[:, :, None]
+    if stack.ndim == 3:
+        return stack.mT if axis else stack
+    moved = backend.xp.moveaxis(stack, axis + 1, 1)
+    return backend.xp.reshape(moved, (*moved.shape[:2], math.prod(moved.shape[2:])))
+
+
+def accumulate_gram(
+    backend: Backend, factor: Array, keep: Array, grad: Array, weight: Array, axis: int
+) -> Array:
+    """keep·factor + weight·mat(G)mat(G)ᵀ. A factor that is a stack of vectors is the diagonal."""
+    rows = unfold(backend, grad, axis)
+    if factor.ndim == 2:
+        return backend.blend(factor, keep, backend.xp.sum(rows * rows, axis=2), weight)
+    return backend.blend_gram(factor, keep, rows, weight)
+
+
+def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Array:
+    """Multiply each fibre along `axis` by `matrix`, or by a diagonal given as vectors."""
+    xp = backend.xp
+    blocks, *shape = stack.shape
+    if matrix.ndim == 2:
+        along_axis = [size if other == axis else 1 for other, size in enumerate(shape)]
+        return stack * xp.reshape(matrix, (blocks, *along_axis))
+    if len(shape) == 1:
+        return backend.matmul(matrix, stack[:, :, None])[:, :, 0]
+    if len(shape) == 2:
+        return backend.matmul(stack, matrix.mT) if axis else backend.matmul(matrix, stack)
+    product = backend.matmul(matrix, unfold(backend, stack, axis))
+    moved_shape = (blocks, matrix.shape[1], *shape[:axis], *shape[axis + 1 :])
+    return xp.moveaxis(xp.reshape(product, moved_shape), 1, axis + 1)
+
+
+def block_norms(backend: Backend, stack: Array) -> Array:
+    """Each block's Frobenius norm, without overflow or underflow in the squares."""
+    if (norms := backend.norms_if_moderate(stack)) is not None:
+        return norms
+    xp = backend.xp
+    peak = xp.max(xp.abs(stack), axis=tuple(range(1, stack.ndim)), keepdims=True)
+    peak = peak + xp.finfo(stack.dtype).smallest_normal
+    return xp.reshape(peak, (-1,)) * backend.norms(stack / peak)
+
+
+def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:
+    """Multiply each block by its own number."""
+    return stack * backend.xp.reshape(scales, (stack.shape[0],) + (1,) * (stack.ndim - 1))
+
+
+def rescale(backend: Backend, stack: Array, norms: Array, wanted: Array) -> Array:
+    """Take blocks from their `norms` to the `wanted` ones. A zero block stays zero."""
+    return scale_blocks(
+        backend, stack, wanted / (norms + backend.xp.astype(norms == 0, norms.dtype))
+    )
+
+
+def limit(backend: Backend, stack: Array, norms: Array, most: Array) -> Array:
+    """Scale down each block whose norm is above `most`."""
+    xp = backend.xp
+    return scale_blocks(backend, stack, xp.where(norms > most, most / norms, xp.ones_like(most)))

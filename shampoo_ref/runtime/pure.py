@@ -1,0 +1,109 @@
+"""The pure interface: `init` and `step` on any Array API arrays."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, cast
+
+import array_api_compat
+
+from shampoo_ref.algorithms.declarations import publish
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array, Tree
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime import run_step as engine
+from shampoo_ref.runtime.blocks import assemble
+from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
+from shampoo_ref.runtime.state import Slot, State, regroup
+from shampoo_ref.runtime.summary import Summary, summarize
+from shampoo_ref.runtime.tree import named_leaves, replace_leaves
+
+P = ParamSpec("P")
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """A pure optimizer. Parameters are an array, or nested lists, tuples and dicts of arrays.
+
+    >>> import numpy as np, shampoo_ref as sr
+    >>> opt = sr.adamw_shampoo(lr=0.5, betas=(0.0, 0.0))
+    >>> params = {"w": np.zeros((2, 2))}
+    >>> params, state = opt.step(params, {"w": np.diag([3.0, -0.1])}, opt.init(params))
+    >>> params["w"].diagonal().round(6).tolist()
+    [-0.5, 0.5]
+    """
+
+    method: Method
+
+    def init(self, params: Tree) -> State:
+        arrays = named_leaves(params)
+        return start(_backend_of(arrays), self.method, arrays)
+
+    def step(self, params: Tree, grads: Tree, state: State) -> tuple[Tree, State]:
+        """The next parameters and state. A parameter whose gradient is None stands still."""
+        arrays = named_leaves(params)
+        backend = _backend_of(arrays)
+        old = guards.in_order(state.slots, arrays, "arrays")
+        gradients = guards.in_order(state.slots, named_leaves(grads), "gradients")
+        state = engine.prepare(backend, [self.method], state, old, gradients)
+        regions, state = engine.step(backend, [self.method], state, old, gradients)
+        xp = backend.xp
+        for member, rows in regions.items():
+            update = assemble(xp, state.slots[member].tiling, rows)
+            total = xp.astype(old[member] + update, old[member].dtype, copy=False)
+            # NumPy's sum of two 0-d arrays is a scalar.
+            arrays[state.slots[member].name] = total if total.ndim else total[...]
+        return replace_leaves(params, arrays), state
+
+    def replace(self, **options: Any) -> "Optimizer":
+        """The same optimizer with another lr, betas or weight decay, for the same state."""
+        return Optimizer(self.method.updated(options))
+
+    def summary(self, params: Tree) -> Summary:
+        """Each parameter's blocks, factor sizes and state memory. It allocates nothing."""
+        return summarize([self.method], slots_of(self.method, named_leaves(params)))
+
+    def checkpoint(self, state: State, params: Tree) -> Checkpoint:
+        return capture(_backend_of(named_leaves(params)), [self.method], state)
+
+    def restore(self, saved: Checkpoint, params: Tree) -> State:
+        arrays = named_leaves(params)
+        backend = _backend_of(arrays)
+        devices = [backend.device(array) for array in arrays.values()]
+        slots = slots_of(self.method, arrays)
+        return restore(backend, [self.method], slots, devices, saved)
+
+
+def from_method(method: Callable[P, Method]) -> Callable[P, Optimizer]:
+    """A function that takes the method's options, and returns a pure optimizer."""
+    method_class = cast(type[Method], method)
+
+    def create(*args: P.args, **options: P.kwargs) -> Optimizer:
+        return Optimizer(method_class.create(*args, **options))
+
+    publish(create, method_class)
+    create.__name__ = create.__qualname__ = method_class.function_name()
+    return create
+
+
+def slots_of(method: Method, arrays: Mapping[str, Array]) -> tuple[Slot, ...]:
+    return tuple(Slot.create(name, array.shape, method) for name, array in arrays.items())
+
+
+def start(backend: Backend, method: Method, arrays: Mapping[str, Array]) -> State:
+    """Check the parameters, and allocate their first state."""
+    for name, array in arrays.items():
+        guards.check_array(backend, array, name)
+    slots = slots_of(method, arrays)
+    devices = [backend.device(array) for array in arrays.values()]
+    guards.check_capacity(backend, [method], slots, devices)
+    return regroup(backend, [method], State(slots), dict(enumerate(devices)))
+
+
+def _backend_of(arrays: Mapping[str, Array]) -> Backend:
+    if not arrays:
+        raise ValueError("there are no parameters to optimize")
+    name, first = next(iter(arrays.items()))
+    if not array_api_compat.is_array_api_obj(first):
+        raise TypeError(f"parameter {name!r} must be a dense array; got {type(first).__name__}")
+    return Backend(array_api_compat.array_namespace(first))

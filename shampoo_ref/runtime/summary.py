@@ -1,0 +1,72 @@
+"""What an optimizer will hold for each parameter, worked out without allocating it."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend.aliases import Shape
+from shampoo_ref.runtime.state import Slot, templates
+
+
+class ParameterSummary(NamedTuple):
+    """`blocks` and `factors` count each shape. A diagonal factor's shape has one axis."""
+
+    name: str
+    shape: Shape
+    blocks: dict[Shape, int]
+    factors: dict[Shape, int]
+    state_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Each parameter's blocks, factor sizes and state memory. It prints as a table."""
+
+    parameters: tuple[ParameterSummary, ...]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(parameter.state_bytes for parameter in self.parameters)
+
+    def __repr__(self) -> str:
+        rows = [("parameter", "shape", "blocks", "factors", "state")]
+        rows += [
+            (name, str(shape), _tally(blocks, ""), _tally(factors, "diag "), format_bytes(size))
+            for name, shape, blocks, factors, size in self.parameters
+        ]
+        rows.append(("total", "", "", "", format_bytes(self.state_bytes)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def summarize(methods: Sequence[Method], slots: Sequence[Slot]) -> Summary:
+    return Summary(tuple(_summarize_slot(methods[slot.group], slot) for slot in slots))
+
+
+def _summarize_slot(method: Method, slot: Slot) -> ParameterSummary:
+    blocks: Counter[Shape] = Counter()
+    factors: Counter[Shape] = Counter()
+    size = 0
+    regions = zip(slot.tiling.regions, slot.share, templates(method, slot), strict=True)
+    for region, held, entries in regions:
+        blocks[region.block] += len(held)
+        for name, array in entries.items():
+            size += len(held) * math.prod(array.shape[1:]) * array.itemsize
+            if name.startswith("factor"):
+                factors[array.shape[1:]] += len(held)
+    return ParameterSummary(slot.name, slot.tiling.shape, dict(+blocks), dict(+factors), size)
+
+
+def format_bytes(size: float) -> str:
+    power = min(int(math.log10(max(size, 1))) // 3, 4)
+    return f"{size / 1000**power:,.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _tally(counts: dict[Shape, int], vector_prefix: str) -> str:
+    return ", ".join(
+        f"{count} of {vector_prefix * (len(shape) == 1)}{'x'.join(map(str, shape))}"
+        for shape, count in counts.items()
+    )

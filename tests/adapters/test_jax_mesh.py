@@ -1,0 +1,104 @@
+"""Sharded parameters give the single-device run, with the state sharded over the block axis."""
+
+import contextlib
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from shampoo_ref.adapters import jax as adapter
+from tests.support.interfaces import NumPy, draw, function_name, relative_error, supported
+
+SHAPES = {"w": (12, 12), "b": (4,)}
+OPTIONS = {"eps": 1e-3, "delta": 1e-2, "block_size": 4, "refresh_every": 2, "weight_decay": 0.1}
+START, *GRADIENTS = draw(SHAPES, 5)
+
+
+@pytest.fixture(autouse=True)
+def _x64():
+    with jax.enable_x64(True):
+        yield
+
+
+def mesh_of(*shape, kind=AxisType.Auto):
+    devices = jax.devices("cpu")[: np.prod(shape)]
+    return jax.make_mesh(shape, ("x", "y")[: len(shape)], (kind,) * len(shape), devices=devices)
+
+
+def shard(tree, mesh):
+    specs = {"w": PartitionSpec(*mesh.axis_names), "b": PartitionSpec()}
+    return {name: jax.device_put(x, NamedSharding(mesh, specs[name])) for name, x in tree.items()}
+
+
+def train(tx, mesh, params, state, gradients):
+    @jax.jit
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    for grads in gradients:
+        params, state = step(params, state, shard(grads, mesh))
+    return params, state
+
+
+def assert_matches_one_process(algorithm, params):
+    expected = NumPy(algorithm, START, lr=0.1, **supported(algorithm, **OPTIONS)).step(*GRADIENTS)
+    for name, value in expected.values().items():
+        assert relative_error(np.asarray(params[name]), value) < 1e-10
+
+
+def run_on(mesh, algorithm="AdamWShampoo"):
+    tx = getattr(adapter, function_name(algorithm))(0.1, **supported(algorithm, **OPTIONS))
+    params = shard(START, mesh)
+    params, state = train(tx, mesh, params, tx.init(params), GRADIENTS)
+    assert_matches_one_process(algorithm, params)
+    for array in state.stacks["4x4"].values():
+        assert {len(part.data) for part in array.addressable_shards} == {-(-9 // mesh.size)}
+
+
+def test_every_optimizer_on_a_two_dimensional_mesh(algorithm):
+    run_on(mesh_of(2, 2), algorithm)
+
+
+@pytest.mark.parametrize(
+    ("devices", "kind", "ambient"),
+    [(2, AxisType.Explicit, True), (3, AxisType.Explicit, False), (4, AxisType.Auto, True)],
+)
+def test_each_kind_of_mesh(devices, kind, ambient):
+    mesh = mesh_of(devices, kind=kind)
+    with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
+        run_on(mesh)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_stack_large_enough_for_a_program_between_refreshes(kind):
+    mesh, (start, *gradients) = mesh_of(2, kind=kind), draw({"w": (320, 192), "b": (4,)}, 5)
+    options = supported("AdamWShampoo", **OPTIONS) | {"block_size": 64, "eps": 1.0}
+    tx, params = adapter.adamw_shampoo(0.1, **options), shard(start, mesh)
+    params, _ = train(tx, mesh, params, tx.init(params), gradients)
+    expected = NumPy("AdamWShampoo", start, lr=0.1, **options).step(*gradients).values()
+    assert relative_error(np.asarray(params["w"]), expected["w"]) < 1e-10
+
+
+def test_a_nan_on_one_device_skips_the_step_and_a_checkpoint_moves_between_meshes():
+    tx = adapter.adamw_shampoo(0.1, **supported("AdamWShampoo", **OPTIONS))
+    bad = draw(SHAPES, seed=1)[0]
+    bad["w"][-1, -1] = np.nan
+    params = shard(START, mesh_of(2, 2))
+    params, state = train(tx, mesh_of(2, 2), params, tx.init(params), [*GRADIENTS[:2], bad])
+    saved = tx.checkpoint(state, params)
+    params = shard(jax.device_get(params), mesh_of(3))
+    params, state = train(tx, mesh_of(3), params, tx.restore(saved, params), GRADIENTS[2:])
+    assert state.skipped_steps == 1
+    assert_matches_one_process("AdamWShampoo", params)
+
+
+def test_each_device_decomposes_only_its_own_blocks():
+    tx = adapter.shampoo(block_size=3)
+    params = shard(START, mesh_of(4))
+    program = str(jax.make_jaxpr(tx.update)(params, tx.init(params)))
+    # There are 16 blocks of 3×3. The loop around `eigh` runs over L and R of a device's 4.
+    assert "length=8" in program
+    assert "length=32" not in program

@@ -1,0 +1,343 @@
+"""Torch's own habits, with the real library. NumPy's run, which the vectors check, is the guide."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import shampoo_ref as sr
+from shampoo_ref.adapters import torch as adapter
+from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
+from tests.support.expected import exact_total
+from tests.support.interfaces import NumPy, Torch, draw, relative_error, supported
+
+SHAPES = {"w": (5, 4), "b": (4,)}
+START, *GRADIENTS = draw(SHAPES, 8)
+
+
+def network(dtype=torch.float64, device="cpu"):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)).to(device, dtype)
+
+
+def loss_of(model, seed, rows=slice(None)):
+    data = torch.randn(32, 9, generator=torch.Generator().manual_seed(seed))[rows]
+    data = data.to(model[0].weight)
+    return (model(data[:, :6]) - data[:, 6:]).square().mean()
+
+
+def train(model, optimizer, seeds):
+    for seed in seeds:
+        optimizer.zero_grad()
+        loss_of(model, seed).backward()
+        optimizer.step()
+    return model
+
+
+def assert_same(model, other, tolerance=0.0):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=tolerance)
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu")
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda opt: torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=8),
+        lambda opt: torch.optim.lr_scheduler.CosineAnnealingLR(opt, 7),
+        lambda opt: torch.optim.lr_scheduler.LambdaLR(opt, lambda k: k / 7),
+    ],
+    ids=["OneCycleLR", "cosine", "warm-up from zero"],
+)
+@pytest.mark.parametrize("lr", [float, torch.tensor], ids=["float", "tensor"])
+def test_schedulers_are_followed(schedule, lr):
+    run, guide = Torch("AdamWShampoo", START), NumPy("AdamWShampoo", START)
+    group = run.optimizer.param_groups[0]
+    group["lr"] = lr(0.1)
+    scheduler, seen = schedule(run.optimizer), set()
+    for grads in GRADIENTS:
+        guide.optimizer.lr, guide.optimizer.betas = float(group["lr"]), group["betas"]
+        seen.add(float(group["lr"]))
+        run.step(grads), guide.step(grads), scheduler.step()
+    assert len(seen) == len(GRADIENTS)
+    assert relative_error(run.values()["w"], guide.values()["w"]) < 1e-9
+
+
+def test_a_closure_is_called_with_gradients_on():
+    model = network()
+    optimizer = AdamWShampoo(model.parameters())
+
+    def closure():
+        loss = loss_of(model, 0)
+        loss.backward()
+        return loss
+
+    with torch.no_grad():
+        assert optimizer.step(closure) == loss_of(network(), 0)
+    plain = network()
+    assert_same(model, train(plain, AdamWShampoo(plain.parameters()), [0]))
+
+
+def test_a_grad_scaler_unscales_and_skips(device):
+    model, plain = network(torch.float32, device), network(torch.float32, device)
+    optimizer, scaler = AdamWShampoo(model.parameters()), torch.amp.GradScaler(device)
+    for seed, blow_up in ((0, 1.0), (9, torch.inf), (1, 1.0)):
+        optimizer.zero_grad()
+        scaler.scale(blow_up * loss_of(model, seed)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(model, train(plain, AdamWShampoo(plain.parameters()), [0, 1]))
+
+
+def test_accumulated_gradients_make_one_step():
+    model, plain = network(), network()
+    optimizer = AdamWShampoo(model.parameters(), eps=1e-6)
+    for half in (slice(16), slice(16, None)):
+        (loss_of(model, 0, half) / 2).backward()
+    optimizer.step()
+    assert_same(model, train(plain, AdamWShampoo(plain.parameters(), eps=1e-6), [0]), 1e-13)
+
+
+@pytest.mark.parametrize("size", [5, 160])
+def test_autocast_and_reduced_precision_products_change_nothing(algorithm, device, size):
+    def updates():
+        param = nn.Parameter(torch.zeros(size, size, device=device))
+        options = supported(algorithm, state_dtype="float32", eps=1e-3)
+        if algorithm == "FullMatrixAdaGrad":
+            options["block_size"] = 5
+        optimizer = getattr(adapter, algorithm)([param], **options)
+        for grads in draw({"w": param.shape}, 2, dtype=np.float32):
+            param.grad = torch.tensor(grads["w"], device=device)
+            optimizer.step()
+        return param.detach()
+
+    expected = updates()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device, torch.bfloat16):
+            assert torch.equal(updates(), expected)
+            assert torch.is_autocast_enabled(device)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_an_inherited_tf32_setting_stays_inherited():
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "none"
+    with torch.backends.flags(fp32_precision="tf32"):
+        Torch("Shampoo", START).step(GRADIENTS[0])
+        assert products.fp32_precision == "tf32"
+    after, products.fp32_precision = products.fp32_precision, before
+    assert after == "none"
+
+
+def test_bfloat16_is_float64_rounded(device):
+    grad = torch.tensor(GRADIENTS[0]["w"]).to(device, torch.bfloat16)
+    param = nn.Parameter(torch.zeros_like(grad))
+    param.grad = grad
+    AdamWShampoo([param], lr=1.0).step()
+    expected, _ = exact_total("AdamWShampoo", [grad.double().cpu().numpy()])
+    assert torch.equal(param.cpu(), torch.tensor(expected).bfloat16())
+
+
+@pytest.mark.parametrize("options", [{}, {"merge": "first"}, {"block_size": 2}], ids=str)
+def test_channels_last_and_transposed_parameters(options, device):
+    (grads,) = draw({"conv": (4, 3, 2, 2), "view": (3, 5)})
+    conv = torch.zeros(4, 3, 2, 2).to(device, torch.float64, memory_format=torch.channels_last)
+    params = [nn.Parameter(conv), nn.Parameter(torch.zeros(5, 3).to(conv).T)]
+    for param, grad in zip(params, grads.values(), strict=True):
+        param.grad = torch.empty_like(param).copy_(torch.tensor(grad))
+    AdamWShampoo(params, lr=1.0, **options).step()
+    for param, grad in zip(params, grads.values(), strict=True):
+        expected, tolerance = exact_total("AdamWShampoo", [grad], **options)
+        assert not param.is_contiguous()
+        assert relative_error(param.detach().cpu().numpy(), expected) <= tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_state_dict_resumes_bitwise(algorithm, dtype, device):
+    options = supported(algorithm, refresh_every=3, block_size=4, weight_decay=np.float64(0.1))
+    unbroken, model = network(dtype, device), network(dtype, device)
+    train(unbroken, getattr(adapter, algorithm)(unbroken.parameters(), 0.05, **options), range(8))
+    saved = getattr(adapter, algorithm)(model.parameters(), 0.05, **options).state_dict()
+    for seeds in (range(4), range(4, 8)):
+        optimizer = getattr(adapter, algorithm)(model.parameters(), **options)
+        optimizer.load_state_dict(through_a_file(saved))  # It brings the lr too.
+        train(model, optimizer, seeds)
+        saved = optimizer.state_dict()
+    assert_same(model, unbroken)
+
+
+def test_a_loaded_state_dict_is_not_aliased():
+    source, target = Torch("Shampoo", START).step(GRADIENTS[0]), Torch("Shampoo", START)
+    saved = source.optimizer.state_dict()
+    target.optimizer.load_state_dict(saved)
+    before = target.snapshot()
+    saved["state"][0]["factor0"].zero_()
+    np.testing.assert_equal(target.snapshot(), before)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: Torch("AdamWShampoo", START, p=3), "p=3.0 in the checkpoint, 2.0 here"),
+        (lambda: Torch("Shampoo", START), "saved by Shampoo"),
+        (lambda: Torch("AdamWShampoo", START | {"w": START["w"].T}), r"'w'.*\(5, 4\).*\(4, 5\)"),
+        (lambda: Torch("AdamWShampoo", {"w": START["w"]}), r"\[1\] parameters"),
+        (lambda: Torch("AdamWShampoo", dict(reversed(START.items()))), "another order"),
+    ],
+)
+def test_a_foreign_state_dict_is_refused(other, message):
+    run = Torch("AdamWShampoo", START, lr=0.5).step(GRADIENTS[0])
+    before = run.snapshot()
+    with pytest.raises(sr.CheckpointError, match=message):
+        run.optimizer.load_state_dict(other().optimizer.state_dict())
+    with pytest.raises(sr.CheckpointError, match="another optimizer"):
+        run.optimizer.load_state_dict(torch.optim.AdamW(run.params.values()).state_dict())
+    np.testing.assert_equal(run.snapshot(), before)
+    assert run.optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_the_state_follows_each_parameter_to_its_device():
+    saved = Torch("AdamWShampoo", START).step(GRADIENTS[0]).optimizer.state_dict()
+    params = [torch.ones(SHAPES["w"], device="meta"), torch.ones(SHAPES["b"])]
+    optimizer = AdamWShampoo([param.requires_grad_() for param in params])
+    optimizer.load_state_dict(saved)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert [optimizer.state[param]["momentum"].device.type for param in params] == ["meta", "cpu"]
+
+
+def test_a_deep_copy_goes_on_alone(algorithm):
+    model, unbroken = network(), network()
+    optimizer = getattr(adapter, algorithm)(model.named_parameters())
+    train(model, optimizer, range(2))
+    twin, twin_optimizer = copy.deepcopy((model, optimizer))
+    train(twin, twin_optimizer, range(2, 4))
+    train(model, optimizer, range(2, 4))
+    train(unbroken, getattr(adapter, algorithm)(unbroken.parameters()), range(4))
+    assert_same(twin, unbroken)
+    assert_same(model, unbroken)
+
+
+def test_tied_frozen_and_added_parameters_behave_as_in_adamw(algorithm):
+    def run(optimizer_class, **options):
+        torch.manual_seed(0)
+        layers = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3)
+        model = nn.Sequential(*layers).double()
+        model[1].weight = model[0].weight
+        model[2].weight.data = model[0].weight.data  # The same memory, under another parameter.
+        model[0].bias.requires_grad_(False)
+        optimizer = optimizer_class(model[:3].parameters(), lr=0.01, **options)
+        train(model, optimizer, range(2))
+        assert model[0].bias not in optimizer.state
+        optimizer.add_param_group({"params": model[3].parameters(), "lr": 0.03})
+        model[0].bias.requires_grad_(True)
+        return train(model, optimizer, range(2, 5))
+
+    if not supported(algorithm, betas=0):
+        pytest.skip("it has no AdamW to compare")
+    options = {"betas": (0.9, 0.99), "weight_decay": 0.0}
+    ours = run(
+        getattr(adapter, algorithm),
+        diagonal=True,
+        **options,
+        **supported(algorithm, nesterov=False),
+    )
+    assert_same(ours, run(torch.optim.AdamW, **options), 1e-12)
+
+
+def test_mixed_groups_give_embeddings_biases_and_norms_adamw():
+    model = nn.ModuleDict(
+        {"embed": nn.Embedding(9, 4), "norm": nn.LayerNorm((2, 4)), "body": nn.Linear(4, 4)}
+    )
+    model["head"] = nn.Linear(4, 9, bias=False)
+    model["head"].weight = model["embed"].weight
+    optimizer = AdamWShampoo(mixed_groups(model, lr=0.5), lr=0.1)
+    weights, others = optimizer.param_groups
+    assert (weights["param_names"], weights["lr"]) == (["body.weight"], 0.1)
+    assert (others["diagonal"], others["lr"], len(others["params"])) == (True, 0.5, 4)
+    assert [row.name for row in optimizer.summary().parameters if row.factors] == ["body.weight"]
+
+
+def test_options_differ_by_group():
+    params = {name: torch.tensor(value, requires_grad=True) for name, value in START.items()}
+    chosen = {"w": {"p": 1, "lr": 0.3}, "b": {"graft": "adam", "state_dtype": "float32"}}
+    optimizer = AdamWShampoo([{"params": params[name]} | chosen[name] for name in params], eps=0.1)
+    for name, param in params.items():
+        param.grad = torch.tensor(GRADIENTS[0][name])
+    optimizer.step()
+    for name, param in params.items():
+        alone = NumPy("AdamWShampoo", START, eps=0.1, **chosen[name]).step(GRADIENTS[0])
+        np.testing.assert_allclose(param.detach(), alone.values()[name], rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": -1}, "lr must be"),
+        ({"weight_decya": 0}, "'weight_decay'"),
+        ({"exponents": (1, 1)}, "'1'"),
+    ],
+)
+def test_a_bad_group_is_refused_and_left_out(options, message):
+    optimizer = AdamWShampoo([nn.Parameter(torch.ones(2))])
+    with pytest.raises((TypeError, ValueError), match=message):
+        optimizer.add_param_group({"params": nn.Parameter(torch.ones(3))} | options)
+    assert len(optimizer.param_groups) == len(optimizer.summary().parameters) == 1
+
+
+def test_an_option_that_shapes_the_state_cannot_change():
+    run = Torch("AdamWShampoo", START).step(GRADIENTS[0])
+    run.optimizer.param_groups[0]["block_size"] = 2
+    with pytest.raises(ValueError, match="block_size cannot change"):
+        run.step(GRADIENTS[1])
+
+
+def test_a_sparse_gradient_is_refused_by_name():
+    embedding = nn.Embedding(5, 3, sparse=True)
+    embedding(torch.tensor([1])).sum().backward()
+    with pytest.raises(TypeError, match=r"'weight'.*sparse"):
+        AdamWShampoo(embedding.named_parameters()).step()
+
+
+def test_the_state_can_be_edited_and_keeps_what_wrappers_add():
+    run = Torch("Shampoo", START).step(GRADIENTS[0])
+    weight = run.params["w"]
+    run.optimizer.state[weight]["slow_copy"] = 7
+    assert run.step(GRADIENTS[1]).optimizer.state[weight]["slow_copy"] == 7
+    fresh = Torch("Shampoo", run.values()).step(GRADIENTS[2])
+    run.optimizer.state.clear()
+    np.testing.assert_equal(run.step(GRADIENTS[2]).snapshot(), fresh.snapshot())
+
+
+def test_a_compiled_step_follows_a_schedule_without_recompiling(device):
+    from shampoo_ref.adapters.torch import compiled
+
+    def run(wrap):
+        param = nn.Parameter(torch.tensor(START["w"], device=device))
+        options = {"refresh_every": 4, "start_step": 1, "graft": "adam", "bias_correction": True}
+        optimizer = AdamWShampoo([param], weight_decay=0.1, **options)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)
+        step = wrap(optimizer.step)
+        for grads in GRADIENTS:
+            param.grad = torch.tensor(grads["w"], device=device)
+            step(), scheduler.step()
+        param.grad[0, 0] = torch.nan
+        with pytest.raises(sr.NonFiniteError):
+            step()
+        return param.detach()
+
+    graphs = len(compiled._graphs)
+    torch.testing.assert_close(run(torch.compile), run(lambda step: step), rtol=1e-9, atol=0)
+    assert len(compiled._graphs) == graphs + 1

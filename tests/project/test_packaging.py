@@ -1,0 +1,69 @@
+"""Installed outside the checkout, with no extra, from a wheel and from a git URL."""
+
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ("shampoo_ref", "adapters", "conformance")
+
+
+def call(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository of the working tree's sources, so that building leaves nothing behind here."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, folder / name, True, shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    call("git", "init", cwd=folder)
+    call("git", "add", ".", cwd=folder)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    call("git", *author, "commit", "-m", "Sources", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout):
+    """Built from the sdist."""
+    call(sys.executable, "-m", "build", cwd=checkout)
+    (found,) = checkout.glob("dist/*.whl")
+    return found
+
+
+def test_the_wheel_holds_every_source_under_one_top_level_name(wheel):
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    expected = {
+        Path("shampoo_ref", path.relative_to(ROOT))
+        .as_posix()
+        .replace("shampoo_ref/" * 2, "shampoo_ref/")
+        for source in SOURCES
+        for path in (ROOT / source).rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    assert names == expected
+
+
+def test_check_passes_from_a_wheel_and_from_a_git_url(checkout, wheel, tmp_path):
+    venv.create(tmp_path, with_pip=True)
+    pip, command = tmp_path / "bin" / "pip", tmp_path / "bin" / "shampoo-ref"
+    for source in (wheel, f"git+{checkout.as_uri()}"):
+        call(pip, "install", "--no-compile", source, cwd=tmp_path)
+        table = call(command, "check", cwd=tmp_path)
+        assert "passed" in table
+        assert "not run" in table
+        installed = {path.name for path in tmp_path.glob("lib/*/site-packages/*")}
+        assert "shampoo_ref" in installed
+        assert not installed & {"adapters", "conformance", "torch", "jax"}
+        call(pip, "uninstall", "--yes", "shampoo-ref", cwd=tmp_path)

@@ -1,0 +1,1 @@
+"""Helpers and stored files that several tests share."""
