@@ -25,7 +25,14 @@ bench: .venv/has-dev
 gpu:
 	$(PYTHON) -m benchmarks.gpu --device $(DEVICE) --out $(OUT)
 
-.venv/has-%: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$*]"
+.venv/has-%: pyproject.toml .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
+
+# An environment is made again if its Python is too old, or is gone.
+USABLE := -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Set PYTHON to Python 3.11 or later")'
+.venv/pyvenv.cfg: FORCE
+	@{ $(BIN)/python $(USABLE) && $(BIN)/python -c 'import pip'; } 2>/dev/null \
+		|| { $(PYTHON) $(USABLE) && $(PYTHON) -m venv --clear .venv; }
+
+FORCE:

@@ -1,5 +1,6 @@
 """CuPy's side of the core's seams."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -17,6 +18,15 @@ class CuPyBackend(Backend):
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         with cupyx.errstate(linalg="raise"):  # CuPy ignores the solver's status by default.
             return super().eigh(matrices)
+
+    def read(self, scalars: Sequence[Array]) -> list[float]:
+        return list(cupy.stack(scalars).tolist()) if scalars else []
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def small_model(self, device: Any) -> float:
+        return gpu.SMALL_MODEL
 
     def contiguous(self, array: Array) -> Array:
         return cupy.ascontiguousarray(array)

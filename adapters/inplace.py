@@ -9,10 +9,11 @@ from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Tree
 from shampoo_ref.runtime import guards
-from shampoo_ref.runtime import run_step as engine
-from shampoo_ref.runtime.blocks import assemble
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
+from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.pure import start
+from shampoo_ref.runtime.run_step import take_step
+from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.summary import Summary, summarize
 from shampoo_ref.runtime.tree import named_leaves
 
@@ -33,8 +34,9 @@ class InPlaceOptimizer(Generic[P]):
         self.params = named_leaves(params)
         if not self.params:
             raise ValueError("there are no parameters to optimize")
-        self.state = start(self.backend, self.method, self.params)
-        self._check_writable()
+        self.state = start(self.backend, self.method, self.params, in_place=True)
+        for name, param in self.params.items():
+            guards.check_writable(self.backend, param, name)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.method_class.declarations():
@@ -54,15 +56,9 @@ class InPlaceOptimizer(Generic[P]):
         """Take gradients nested like the parameters. Where one is None, nothing moves."""
         params = list(self.params.values())
         gradients = guards.in_order(self.state.slots, named_leaves(grads), "gradients")
-        self._check_writable()
-        self.state = engine.prepare(self.backend, [self.method], self.state, params, gradients)
-        regions, self.state = engine.step(
-            self.backend, [self.method], self.state, params, gradients
-        )
-        for member, rows in regions.items():
-            with self.backend.scope(), self.backend.on_device(self.backend.device(params[member])):
-                # Added in the wider dtype, and rounded once.
-                params[member] += assemble(self.backend.xp, self.state.slots[member].tiling, rows)
+        with HeldSignals():
+            model = InPlaceModel(self.backend, self.state, params, gradients)
+            take_step([self.method], self.state, model)
 
     def summary(self) -> Summary:
         """Each parameter's blocks, factor sizes and state memory."""
@@ -81,11 +77,6 @@ class InPlaceOptimizer(Generic[P]):
 
     def load(self, path: str | os.PathLike[str]) -> None:
         self.restore(Checkpoint.load(path))
-
-    def _check_writable(self) -> None:
-        for name, param in self.params.items():
-            if not getattr(param.flags, "writeable", True):
-                raise ValueError(f"parameter {name!r} is read-only, so it cannot change in place")
 
 
 def optimizer_class(

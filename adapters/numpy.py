@@ -26,7 +26,6 @@ _MIN_FLOPS_PER_WORKER = 4e7
 class NumPyBackend(Backend):
     def __init__(self) -> None:
         super().__init__(array_api_compat.numpy)
-        cpu.keep_scratch_mapped()
 
     def map(
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
@@ -36,6 +35,13 @@ class NumPyBackend(Backend):
             return super().map(function, items, flops, device)
         with _blas().limit(limits=_blas_threads() // workers):
             return threads.spread(function, items, flops, workers, self.scope)
+
+    def workers(self, device: Any) -> int:
+        return _blas_threads()
+
+    def magnitude(self, array: Array) -> Array:
+        flat = array.ravel("K")
+        return math.sqrt(np.einsum("i,i", flat, flat))  # `dot` would wake BLAS's threads.
 
     def norms(self, stack: Array) -> Array:
         flat = stack.reshape(len(stack), math.prod(stack.shape[1:]))

@@ -82,8 +82,7 @@ class Cell:
         return runners.next_update(exact), starts
 
     def _eager_interfaces(self) -> list[str]:
-        eager = ["core", "NumPy", "Torch"] if self.device == "cpu" else ["CuPy", "Torch"]
-        return eager + ["compiled"] * (self.every > 1)  # Only steps between refreshes compile.
+        return ["core", "NumPy", "Torch"] if self.device == "cpu" else ["CuPy", "Torch"]
 
     def _start(
         self, algorithm: str, interface: str, dtype: str, warm: sr.Checkpoint, **more: Any
@@ -101,8 +100,7 @@ class Cell:
         elif interface == "CuPy":
             adapter, start = importlib.import_module("shampoo_ref.adapters.cupy"), runners.on_cupy
         else:
-            where = {"device": self.device, "compiled": interface == "compiled"}
-            adapter, start = our_torch, functools.partial(runners.on_torch, **where)
+            adapter, start = our_torch, functools.partial(runners.on_torch, device=self.device)
         runner = start(functools.partial(getattr(adapter, algorithm), lr=LR, **options), gradients)
         runner.optimizer.restore(saved)
         return runner

@@ -46,7 +46,7 @@ def checks(device: str, out: Path) -> dict[str, list[str]]:
 def benchmark(device: str, out: Path) -> list[str]:
     command = ["-m", "benchmarks.speed", f"--device={device}", f"--json={out}/speed.json"]
     small = ["--workloads", "matrix"] if device == "cpu" else []
-    return [*command, "--skip", "compiled", "Google", "eigenvectors", "--rounds=2", *small]
+    return [*command, "--skip", "Google", "eigenvectors", "--rounds=2", *small]
 
 
 def run(commands: dict[str, list[str]], out: Path, deadline: float) -> dict[str, str]:

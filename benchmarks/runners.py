@@ -50,20 +50,17 @@ def on_cupy(build: Callable[..., Any], gradients: Gradients) -> Runner:
     return Runner(step, lambda: [param.get() for param in params], optimizer)
 
 
-def on_torch(
-    build: Callable[..., Any], gradients: Gradients, device: str = "cpu", compiled: bool = False
-) -> Runner:
+def on_torch(build: Callable[..., Any], gradients: Gradients, device: str = "cpu") -> Runner:
     import torch
 
     stream = itertools.cycle([[torch.tensor(g, device=device) for g in of] for of in gradients])
     params = [torch.nn.Parameter(torch.tensor(0 * grad, device=device)) for grad in gradients[0]]
     optimizer = build(params)
-    take = torch.compile(optimizer.step) if compiled else optimizer.step
 
     def step() -> None:
         for param, grad in zip(params, next(stream), strict=True):
             param.grad = grad
-        take()
+        optimizer.step()
         if device != "cpu":
             torch.cuda.synchronize()
 

@@ -26,7 +26,6 @@ _LARGE_BLOCK = 128
 
 
 def measure(cell: Cell, skip: list[str], rounds: int) -> dict[str, Any]:
-    torch.compiler.reset()  # Or else the optimizers of earlier cells count as recompilations.
     results: dict[str, dict[str, float]] = {}
     for algorithm, peer, peers in (
         ("AdamWShampoo", "Meta", cell.meta),
@@ -60,17 +59,15 @@ def measure(cell: Cell, skip: list[str], rounds: int) -> dict[str, Any]:
 
 
 def _first_cycle(name: str, step: Callable[[], object], cell: Cell) -> dict[str, float]:
-    """An untimed cycle, which compiles what is lazy, and shows the peak memory."""
+    """An untimed cycle, which shows the peak memory."""
 
     def cycle() -> None:
         for _ in range(cell.every):
             step()
 
-    if name.startswith("compiled"):
-        cycle()
-    elif cell.device == "cpu" and "float64" in name:
+    if cell.device == "cpu" and "float64" in name:
         return {"peak_mb": peak_megabytes(cycle)}
-    elif cell.device != "cpu" and name.startswith(("Torch", "Meta")):
+    if cell.device != "cpu" and name.startswith(("Torch", "Meta")):
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         cycle()
@@ -111,7 +108,7 @@ def main() -> None:
     )
     parser.add_argument("--every", nargs="+", type=int, default=[1, 20], help="refresh_every")
     parser.add_argument("--decay", type=float, default=0.0, help="of the gradients' spectrum")
-    parser.add_argument("--skip", nargs="+", default=[], help="such as compiled, core or Google")
+    parser.add_argument("--skip", nargs="+", default=[], help="such as core, floor or Google")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, help="every number; written after each cell")

@@ -20,7 +20,7 @@ RATIOS = {
     "NumPy/Torch, float64": ("NumPy float64", "Torch float64"),
     "CuPy/Torch, float64": ("CuPy float64", "Torch float64"),
 }
-_COLUMNS = ("core", "NumPy", "CuPy", "Torch", "compiled", "floor", "Meta", "JAX", "Google")
+_COLUMNS = ("core", "NumPy", "CuPy", "Torch", "floor", "Meta", "JAX", "Google")
 
 
 def state_megabytes(cell: Cell) -> float:

@@ -2,6 +2,7 @@
 
 from shampoo_ref.algorithms import grafting
 from shampoo_ref.algorithms.adamw_fallback import MixedMethod
+from shampoo_ref.algorithms.classic_shampoo import AveragedShampoo, Shampoo
 from shampoo_ref.algorithms.declarations import (
     COUNT,
     DECAY,
@@ -16,11 +17,12 @@ from shampoo_ref.algorithms.declarations import (
     sequence_of,
 )
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.algorithms.shampoo import AdamWShampoo, AveragedShampoo, Shampoo
+from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
 from shampoo_ref.backend.aliases import Array, Entries, Shape
 from shampoo_ref.linalg.factors import accumulate_gram, block_norms, mode_product, rescale, unfold
-from shampoo_ref.linalg.roots import inverse_root, normalize
+from shampoo_ref.linalg.roots import normalize
+from shampoo_ref.linalg.solver_choice import inverse_root
 from shampoo_ref.runtime.run_stack import StageError
 
 __all__ = [

@@ -15,16 +15,31 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """`interface` runs a test through each way in, and `algorithm` on each optimizer."""
+    """`interface` runs a test through each way in, and `algorithm` on each optimizer.
+
+    `@pytest.mark.without(*prefixes)` leaves out those to which the test does not apply.
+    """
+    left_out = tuple(
+        name for mark in metafunc.definition.iter_markers("without") for name in mark.args
+    )
     if "interface" in metafunc.fixturenames:
         from tests.support.interfaces import BY_DEVICE
 
         runs = BY_DEVICE[metafunc.config.getoption("--device")]
+        runs = [run for run in runs if not run.__name__.startswith(left_out)]
         metafunc.parametrize("interface", runs, ids=lambda run: run.__name__)
     if "algorithm" in metafunc.fixturenames:
         from tests.support.interfaces import ALGORITHMS
 
-        metafunc.parametrize("algorithm", ALGORITHMS)
+        metafunc.parametrize("algorithm", [a for a in ALGORITHMS if not a.startswith(left_out)])
+
+
+@pytest.fixture
+def screened(monkeypatch):
+    """Even a tiny model takes the step of a large one: screened, and written in place."""
+    from shampoo_ref.backend import Backend
+
+    monkeypatch.setattr(Backend, "small_model", lambda self, device: 0)
 
 
 @pytest.fixture

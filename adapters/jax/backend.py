@@ -47,7 +47,8 @@ class JaxBackend(Backend):
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         solve = functools.partial(jnp.linalg.eigh, symmetrize_input=False)
         values, vectors = self.batched(solve, matrices)
-        return values, vectors
+        found = jnp.isfinite(values.sum() + vectors.sum())
+        return self.cond(found, lambda: (values, vectors), lambda: self.eigh_by_svd(matrices))
 
     def solve(self, matrices: Array, right: Array) -> Array:
         return self.batched(lambda system: jnp.linalg.solve(*system), (matrices, right))

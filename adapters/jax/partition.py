@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from shampoo_ref.adapters.jax.state import ShampooState, named_leaves
+from shampoo_ref.adapters.jax.transformation import Transformation
+from shampoo_ref.adapters.jax.update import update
 from shampoo_ref.backend.aliases import Tree
 from shampoo_ref.runtime.checkpoint import Checkpoint, check_names
 from shampoo_ref.runtime.summary import Summary
@@ -41,7 +43,7 @@ class Mixed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         return optax.PartitionState(states)
 
     def _share(self, label: str, params: Tree) -> Tree:
-        return jax.tree.map(lambda x, of: x if of == label else None, params, self.labels(params))
+        return _share(label, self.labels(params), params)
 
 
 def is_embedding_or_vector(name: str, param: Any) -> bool:
@@ -65,9 +67,38 @@ def mixed(
 
     parts = {"weights": weights, "others": others}
     partition = optax.partition(parts, labels)
-    created = Mixed(partition.init, functools.partial(_update_or_skip, partition))
+    if all(isinstance(part, Transformation) for part in parts.values()):
+        created = Mixed(partition.init, functools.partial(_update_as_one, parts, labels))
+    else:
+        created = Mixed(partition.init, functools.partial(_update_or_skip, partition))
     created.parts, created.labels = parts, labels
     return created
+
+
+def _share(label: str, labels: Tree, tree: Tree) -> Tree:
+    if tree is None:
+        return None
+    return jax.tree.map(lambda of, x: x if of == label else None, labels, tree)
+
+
+def _update_as_one(
+    parts: Mapping[str, Transformation],
+    label: Callable[[Tree], Tree],
+    grads: Tree,
+    state: Any,
+    params: Tree = None,
+    **extra: Any,
+) -> tuple[Tree, Any]:
+    """One step over both parts, which need not keep their old states until both have passed."""
+    labels, calls = label(grads), []
+    for name, part in parts.items():
+        inner = state.inner_states[name].inner_state
+        its_grads, its_params = (_share(name, labels, tree) for tree in (grads, params))
+        calls.append((part.method, part.varying, its_grads, inner, its_params))
+    results = dict(zip(parts, update(calls), strict=True))
+    leaves = {name: iter(jax.tree.leaves(updates)) for name, (updates, _) in results.items()}
+    states = {name: optax.MaskedState(inner) for name, (_, inner) in results.items()}
+    return jax.tree.map(lambda name: next(leaves[name]), labels), optax.PartitionState(states)
 
 
 def _update_or_skip(
@@ -77,7 +108,7 @@ def _update_or_skip(
     skip = _skipped_steps(advanced) > _skipped_steps(state)
     counted = jax.tree.map(_count_skip, state, is_leaf=_is_ours)
     return (
-        jax.tree.map(lambda update: jnp.where(skip, 0, update), updates),
+        jax.tree.map(lambda leaf: jnp.where(skip, 0, leaf), updates),
         jax.tree.map(lambda old, new: jnp.where(skip, old, new), counted, advanced),
     )
 

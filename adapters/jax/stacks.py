@@ -1,10 +1,8 @@
-"""One stack's part of the compiled step, with little scratch memory.
-
-XLA maps a large program's scratch afresh on every call, which can cost more than the products.
-"""
+"""One stack's part of the compiled step. A large stack goes in parts, which need little scratch."""
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,53 +12,139 @@ from shampoo_ref.adapters.jax.backend import BACKEND, pack, unpack
 from shampoo_ref.adapters.tuning import gpu
 from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend.aliases import Array, Entries
-from shampoo_ref.runtime.layout import Stack, block_entries
+from shampoo_ref.runtime import screen
+from shampoo_ref.runtime.layout import block_entries
 from shampoo_ref.runtime.run_stack import advance
 
-# The update, the entries that changed, and for each of these, which blocks are not finite.
-Advanced = tuple[Array, Entries, Entries]
+TOO_LONG = "too long"  # The fault of an update that is finite, but could overflow its parameter.
 
-_LARGE_ENTRIES = 2**17
+_LARGE_ENTRIES = 2**20
 # A part's entries on a CPU, by whether the step may refresh: solvers need much more scratch.
 _CPU_PART_ENTRIES = {True: 2**18, False: 2**20}
 
 
-def is_large(stack: Stack) -> bool:
-    return stack.blocks * block_entries(stack.block) >= _LARGE_ENTRIES
+class Blocks(NamedTuple):
+    """Arrays with a stack's block axis first."""
+
+    entries: Entries
+    moves: Array  # The gradient, until the update takes its place.
+    param: Array
+    faults: Entries  # For each entry and the update, which blocks are not finite.
 
 
-def advance_stack(method: Method, may_refresh: bool, shared: Any, stacks: Any) -> Advanced:
-    """`shared` is (values, k), and `stacks` is (old, grad, param). Large ones go in equal parts."""
-    grad = stacks[1]
-    blocks, entries = len(grad), block_entries(grad.shape[1:])
-    most = _CPU_PART_ENTRIES[may_refresh] if jax.default_backend() == "cpu" else gpu.STACK_ENTRIES
-    fitting = range(1, min(most // entries, blocks) + 1)
-    size = max((count for count in fitting if blocks % count == 0), default=1)
-    run = functools.partial(_advance, method, may_refresh, shared)
-    if size == blocks:
-        return run(stacks)
+class Setting(NamedTuple):
+    """What all the blocks of a stack share. The method's options may be traced."""
 
-    # Mapping over reshaped stacks, in place of offsets, would make XLA copy the state.
-    def advance_part(first: Array) -> Advanced:
-        return run(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size), stacks))
-
-    parts = lax.map(advance_part, jnp.arange(0, blocks, size))
-    advanced: Advanced = jax.tree.map(lambda x: x.reshape(blocks, *x.shape[2:]), parts)
-    return advanced
+    method: Method
+    k: Array
+    room: float  # The norm of a block's update must be below this.
 
 
-def _advance(method: Method, may_refresh: bool, shared: Any, stacks: Any) -> Advanced:
-    (values, k), (old, grad, param) = shared, stacks
-    values = jax.tree.map(lambda value: jnp.asarray(value, grad.dtype), values)
-    method = method.with_traced(values)
-    if not may_refresh:
-        method = method.delegate(grad.shape[1:]).with_traced({"refreshes": lambda k: False})
+def is_large(blocks: Blocks) -> bool:
+    return len(blocks.moves) * _block_entries(blocks) >= _LARGE_ENTRIES
+
+
+def advance_whole(setting: Setting, blocks: Blocks, may_refresh: bool = True) -> Blocks:
+    """The entries that change, the update, and the faults."""
+    method, k, room = setting
+    grad, param = jax.tree.map(lambda x: x.astype(method.state_dtype), (blocks.moves, blocks.param))
     context = Step(BACKEND, len(grad), grad.shape[1:], grad.dtype, None, k, grad, param)
-    before = jax.tree.map(unpack, old)
-    update, after = advance(method, context, before)
+    before = _unpacked(blocks.entries)
+    update, after = advance(method, context, before, may_refresh=may_refresh)
     new = {name: array for name, array in after.items() if array is not before[name]}
-    stored = {name: pack(new[name]) if old[name].dtype == "uint32" else new[name] for name in new}
-    return update, stored, jax.tree.map(_nonfinite_blocks, new | {"update": update})
+    faults = jax.tree.map(_nonfinite_blocks, new)
+    length = BACKEND.norms(update * (1 / room))
+    faults |= {"update": ~jnp.isfinite(length), TOO_LONG: length >= 1}
+    stored = {n: pack(x) if blocks.entries[n].dtype == "uint32" else x for n, x in new.items()}
+    return Blocks(stored, update.astype(blocks.moves.dtype), None, blocks.faults | faults)
+
+
+def vouches(setting: Setting, blocks: Blocks) -> Array:
+    """As the eager screen: whether the step is sure to be finite, with one flag for each block."""
+    method, parts = setting.method, _divisible(setting.method, blocks)
+    arrays = parts.entries | {"grad": parts.moves, "param": parts.param}
+    rounds, size = _rounds(parts, may_refresh=True)
+
+    def squares(number: Array) -> Any:
+        part = jax.tree.map(unpack, _slice(arrays, number * size, size))
+        return jax.tree.map(lambda x: jnp.sum(x.astype(method.state_dtype) ** 2), part)
+
+    norms = jax.tree.map(lambda x: jnp.sqrt(x.sum()), lax.map(squares, jnp.arange(rounds)))
+    norms["param"] = 0.0 if blocks.param is None else norms["param"]
+    sure = screen.vouches(method, blocks.moves.shape[1:], norms, setting.room)
+    return jnp.full(len(blocks.moves), sure)
+
+
+def advance_in_place(setting: Setting, blocks: Blocks, write: Array) -> Blocks:
+    """The next `blocks`, if told to `write`. Otherwise it is a rehearsal, which only finds faults.
+
+    XLA updates a loop's arrays in place. Of the two loops one has no rounds, and the second, for
+    the steps between refreshes, never touches the roots.
+    """
+    due, parts = setting.method.refreshes(setting.k), _divisible(setting.method, blocks)
+    if _is_entrywise(setting.method):
+        due = False
+    for may_refresh in (due,) if isinstance(due, bool) else (True, False):
+        rounds, size = _rounds(parts, may_refresh)
+        body = functools.partial(_write_part, setting, may_refresh, write, size)
+        parts = lax.fori_loop(0, jnp.where(due == may_refresh, rounds, 0), body, parts)
+    entries, moves = jax.tree.map(lambda x, like: x.reshape(like.shape), parts[:2], blocks[:2])
+    faults = {name: x.reshape(len(moves), -1).any(axis=1) for name, x in parts.faults.items()}
+    return Blocks(entries, moves, blocks.param, faults)
+
+
+def _write_part(
+    setting: Setting, may_refresh: bool, write: Array, size: int, number: Array, blocks: Blocks
+) -> Blocks:
+    # The last part may reach back over blocks that have had their step.
+    first = jnp.minimum(number * size, len(blocks.moves) - size)
+    unvisited = first + jnp.arange(size) >= number * size
+    old = _slice(blocks, first, size)
+    new = advance_whole(setting, old, may_refresh)
+    sound = write & unvisited & ~jnp.stack(list(new.faults.values())).any(axis=0)
+
+    def put(chosen: Array, whole: Array, before: Array, after: Array) -> Array:
+        part = jnp.where(chosen.reshape(size, *[1] * (after.ndim - 1)), after, before)
+        return lax.dynamic_update_slice_in_dim(whole, part, first, 0)
+
+    entries = {n: put(sound, blocks.entries[n], old.entries[n], x) for n, x in new.entries.items()}
+    faults = {n: put(unvisited, blocks.faults[n], old.faults[n], x) for n, x in new.faults.items()}
+    moves = put(sound, blocks.moves, old.moves, new.moves)
+    return Blocks(blocks.entries | entries, moves, blocks.param, faults)
+
+
+def _is_entrywise(method: Method) -> bool:
+    return bool(getattr(method, "diagonal", False))
+
+
+def _divisible(method: Method, blocks: Blocks) -> Blocks:
+    """AdamW treats each entry alone, so the rows of a huge embedding can count as blocks."""
+    if not _is_entrywise(method) or blocks.moves.ndim < 3:
+        return blocks
+    entries, moves, param = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), blocks[:3])
+    faults = {name: x.repeat(blocks.moves.shape[1]) for name, x in blocks.faults.items()}
+    return Blocks(entries, moves, param, faults)
+
+
+def _rounds(blocks: Blocks, may_refresh: bool) -> tuple[int, int]:
+    """How many parts there are, and the blocks in each."""
+    count, entries = len(blocks.moves), _block_entries(blocks)
+    most = _CPU_PART_ENTRIES[may_refresh] if jax.default_backend() == "cpu" else gpu.STACK_ENTRIES
+    largest = min(max(most // entries, 1), count)
+    size = min(range(largest, largest // 2, -1), key=lambda size: -count % size)
+    return math.ceil(count / size), size
+
+
+def _block_entries(blocks: Blocks) -> int:
+    return block_entries(blocks.moves.shape[1:], jax.eval_shape(_unpacked, blocks.entries))
+
+
+def _unpacked(entries: Entries) -> Entries:
+    return {name: unpack(array) for name, array in entries.items()}
+
+
+def _slice(arrays: Any, first: Array, size: int) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size), arrays)
 
 
 def _nonfinite_blocks(stack: Array) -> Array:

@@ -9,8 +9,7 @@ import jax
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend.aliases import Array, Entries, Tree
 from shampoo_ref.runtime.checkpoint import FORMAT_VERSION, recorded_options
-from shampoo_ref.runtime.layout import Layout, Stack, plan
-from shampoo_ref.runtime.state import Slot
+from shampoo_ref.runtime.layout import Slot, Stack, plan
 
 
 class ShampooState(NamedTuple):
@@ -50,8 +49,8 @@ def _is_flax_box(node: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def layout_of(slots: tuple[Slot, ...]) -> Layout:
-    return plan([slot.tiling for slot in slots], [slot.share for slot in slots])
+def stacks_of(slots: tuple[Slot, ...]) -> list[Stack]:
+    return plan(dict(enumerate(slots)))
 
 
 def key_of(stack: Stack) -> str:

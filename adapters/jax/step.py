@@ -1,109 +1,180 @@
-"""The compiled step over all stacks. It is taken whole, or skipped and counted."""
+"""The compiled step over all stacks. It is taken whole, or skipped and counted.
+
+As in the eager step, some stacks are staged, and large ones that the screen can vouch for are
+written in place. A compiled program cannot choose to stage those after all, since it would always
+hold the memory for it. Where the screen fails, it rehearses them without writing, and then writes.
+"""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from shampoo_ref.adapters.jax import mesh as meshes
+from shampoo_ref.adapters.jax import stacks
 from shampoo_ref.adapters.jax.backend import BACKEND, precision
-from shampoo_ref.adapters.jax.stacks import advance_stack, is_large
-from shampoo_ref.adapters.jax.state import ShampooState, key_of, layout_of
+from shampoo_ref.adapters.jax.stacks import Blocks, Setting
+from shampoo_ref.adapters.jax.state import ShampooState, key_of, stacks_of
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend.aliases import Array, Entries
-from shampoo_ref.runtime.blocks import assemble, by_region, gather
-from shampoo_ref.runtime.layout import Layout
-from shampoo_ref.runtime.state import Slot
+from shampoo_ref.runtime import screen
+from shampoo_ref.runtime.blocks import assemble, by_region, gather, scatter
+from shampoo_ref.runtime.layout import Slot, Stack
 
-# For each stack and entry, which blocks are not finite.
-Faults = list[Entries]
+Plans = tuple[tuple[Method, tuple[Slot, ...]], ...]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def step(
-    method: Method,
-    slots: tuple[Slot, ...],
-    values: Mapping[str, Any],
-    state: ShampooState,
-    params: list[Array] | None,
-    grads: list[Array],
-) -> tuple[list[Array], ShampooState, Faults]:
-    """`values` are the traced options. `params` is None unless the method reads them."""
-    mesh = meshes.mesh_of((grads, state))
-    shardings = meshes.sharding_like((grads, state, state.count), mesh)
-    run = meshes.let_compiler_shard(functools.partial(_step, method, slots, mesh), mesh, shardings)
+class Given(NamedTuple):
+    values: dict[str, Any]  # The traced options.
+    state: ShampooState
+    params: list[Array] | None
+    grads: list[Array]
 
-    def one_run(*arrays: Any) -> Any:
-        with precision(method.state_dtype):
-            return run(*arrays)
+
+class Taken(NamedTuple):
+    updates: list[Array]
+    state: ShampooState
+    faults: list[Entries]  # For each stack and entry, which blocks are not finite.
+    overflows: dict[int, Array]  # For each float16 parameter, whether it would overflow.
+
+
+def widest(plans: Plans) -> str:
+    return max(method.state_dtype for method, _ in plans)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def step(plans: Plans, given: list[Given]) -> list[Taken]:
+    mesh = meshes.mesh_of([(each.grads, each.state) for each in given])
+    templates = [Taken(g.grads, g.state, g.state.count, g.state.count) for g in given]
+    shardings = meshes.sharding_like(templates, mesh)
+    run = meshes.let_compiler_shard(functools.partial(_step, plans, mesh), mesh, shardings)
+
+    def one_run(given: list[Given]) -> Any:
+        with precision(widest(plans)):
+            return run(given)
 
     # One run at a time under `vmap`. Batching the operations themselves would happen outside the
     # float64 scope, refresh on every step, and put batched `eigh` calls side by side.
-    in_turn = jax.custom_batching.sequential_vmap(one_run)
-    result: tuple[list[Array], ShampooState, Faults] = in_turn(values, state, params, grads)
-    return result
+    taken: list[Taken] = jax.custom_batching.sequential_vmap(one_run)(given)
+    return taken
 
 
-def _step(
-    method: Method,
-    slots: tuple[Slot, ...],
-    mesh: Any,
-    values: Mapping[str, Any],
-    state: ShampooState,
-    params: list[Array] | None,
-    grads: list[Array],
-) -> tuple[list[Array], ShampooState, Faults]:
-    layout, k = layout_of(slots), optax.safe_increment(state.count)
-    take = functools.partial(_take, method, layout, mesh, (values, k), params, grads)
-    due = [method.delegate(stack.block).refreshes(k) for stack in layout.stacks]
-    if any(map(is_large, layout.stacks)) and not any(flag is True for flag in due):
-        # A second program, for the steps between refreshes, which never copies the roots.
-        programs = functools.partial(take, True), functools.partial(take, False)
-        taken = jax.lax.cond(jnp.array(due).any(), *programs, state.stacks)
-    else:
-        taken = take(True, state.stacks)
-    stacked_updates, stacks, faults, skip = taken
-
-    regions = by_region(BACKEND, layout, [jnp.where(skip, 0, each) for each in stacked_updates])
-    updates = [
-        assemble(jnp, slot.tiling, rows).astype(grad.dtype) if rows else grad
-        for slot, rows, grad in zip(slots, regions, grads, strict=True)
-    ]
-    count = jnp.where(skip, state.count, k)
-    return updates, ShampooState(count, state.skipped_steps + skip, stacks, state.made_for), faults
+def _step(plans: Plans, mesh: Any, given: list[Given]) -> list[Taken]:
+    parts = [_Part(*plan, mesh, each) for plan, each in zip(plans, given, strict=True)]
+    jobs = [job for part in parts for job in part.jobs]
+    for job in jobs:
+        if not job.in_place:
+            job.blocks = job.run(stacks.advance_whole, job.blocks)
+    overflows = [part.overflows() for part in parts]
+    skip = _any([overflows, [job.blocks.faults for job in jobs if not job.in_place]])
+    if in_place := [job for job in jobs if job.in_place]:
+        _advance_in_place(in_place, ~skip)
+        skip |= _any([job.blocks.faults for job in in_place])
+    return [part.taken(skip, found) for part, found in zip(parts, overflows, strict=True)]
 
 
-def _take(
-    method: Method,
-    layout: Layout,
-    mesh: Any,
-    shared: Any,
-    params: list[Array] | None,
-    grads: list[Array],
-    may_refresh: bool,
-    held: dict[str, Entries],
-) -> tuple[list[Array], dict[str, Entries], Faults, Array]:
-    """The stacked updates, the next stacks, the faults, and whether the step is skipped."""
-    advance = functools.partial(advance_stack, method, may_refresh)
-    updates, staged, faults = [], {}, []
-    for stack in layout.stacks:
-        grad, param = (
-            arrays and gather(BACKEND, layout, stack, arrays, method.state_dtype)
-            for arrays in (grads, params)
+def _advance_in_place(jobs: Sequence["_Job"], go: Array) -> None:
+    def one_pass(carry: tuple[Array, Array, list[Blocks]]) -> tuple[Array, Array, list[Blocks]]:
+        _, write, held = carry
+        held = [
+            job.run(stacks.advance_in_place, blocks, write)
+            for job, blocks in zip(jobs, held, strict=True)
+        ]
+        return ~write & ~_any([blocks.faults for blocks in held]), jnp.array(True), held
+
+    vouched = jnp.concatenate([job.run(stacks.vouches, job.blocks) for job in jobs]).all()
+    start = go, vouched, [job.blocks for job in jobs]
+    _, _, held = jax.lax.while_loop(lambda carry: carry[0], one_pass, start)
+    for job, blocks in zip(jobs, held, strict=True):
+        job.blocks = blocks
+
+
+def _any(flags: Any) -> Array:
+    return jnp.concatenate([jnp.zeros(1, bool), *map(jnp.ravel, jax.tree.leaves(flags))]).any()
+
+
+class _Job:
+    """One stack. `blocks` has its inputs, padded for the mesh, and later its results."""
+
+    def __init__(self, part: "_Part", stack: Stack) -> None:
+        self.method, self.mesh, self.shared = part.method, part.mesh, (part.given.values, part.k)
+        self.stack, self.old = stack, part.given.state.stacks[key_of(stack)]
+        members = sorted({piece.member for piece in stack.pieces})
+        dtypes = [part.dtypes[member] for member in members if member not in part.narrow]
+        self.room = min((screen.headroom(jnp, dtype) for dtype in dtypes), default=math.inf)
+
+        def stacked(arrays: Any) -> Array:
+            return gather(BACKEND, stack, arrays, jnp.result_type(*(arrays[m] for m in members)))
+
+        reads_param = self.method.with_traced(part.given.values).needs_params
+        param = stacked(part.given.params) if reads_param else None
+        faults = dict.fromkeys(
+            [*self.old, "update", stacks.TOO_LONG], jnp.zeros(stack.blocks, bool)
         )
-        old = held[key_of(stack)]
-        given = meshes.fit((old, grad, param), stack.blocks, mesh)
-        update, new, flags = meshes.map_blocks(advance, mesh, shared, given)
-        updates.append(meshes.fit(update, stack.blocks))
-        staged[key_of(stack)] = {name: meshes.fit(new[name], len(old[name])) for name in new}
-        unchanged = dict.fromkeys(old, jnp.zeros(stack.blocks, bool))
-        faults.append(unchanged | meshes.fit(flags, stack.blocks))
-    skip = jnp.any(jnp.concatenate([jnp.zeros(1, bool), *jax.tree.leaves(faults)]))
-    stacks = {
-        key: old | {name: jnp.where(skip, old[name], new) for name, new in staged[key].items()}
-        for key, old in held.items()
-    }
-    return updates, stacks, faults, skip
+        blocks = Blocks(self.old, stacked(part.given.grads), param, faults)
+        self.blocks: Blocks = meshes.fit(blocks, stack.blocks, self.mesh)
+        may_vouch = screen.has_ceiling(self.method, stack.block) and not part.narrow
+        self.in_place = may_vouch and stacks.is_large(blocks)
+
+    def run(self, function: Callable[..., Any], blocks: Blocks, *more: Array) -> Any:
+        """Each device takes its own blocks."""
+
+        def on_device(shared: Any, blocks: Blocks) -> Any:
+            values, k, *more = shared
+            values = jax.tree.map(lambda x: jnp.asarray(x, self.method.state_dtype), values)
+            method = self.method.with_traced(values).delegate(self.stack.block)
+            return function(Setting(method, k, self.room), blocks, *more)
+
+        return meshes.map_blocks(on_device, self.mesh, (*self.shared, *more), blocks)
+
+    def entries(self, skip: Array) -> Entries:
+        new = {name: meshes.fit(x, len(self.old[name])) for name, x in self.blocks.entries.items()}
+        if self.in_place:
+            return new
+        return self.old | {name: jnp.where(skip, self.old[name], new[name]) for name in new}
+
+
+class _Part:
+    """The stacks of one transformation."""
+
+    def __init__(self, method: Method, slots: tuple[Slot, ...], mesh: Any, given: Given) -> None:
+        self.method, self.slots, self.mesh, self.given = method, slots, mesh, given
+        self.k = optax.safe_increment(given.state.count)
+        self.dtypes = [grad.dtype for grad in given.grads]
+        self.narrow = {m for m, dtype in enumerate(self.dtypes) if screen.is_narrow(jnp, dtype)}
+        self.jobs = [_Job(self, stack) for stack in stacks_of(slots)]
+
+    def overflows(self) -> dict[int, Array]:
+        updates, params = self._updates(jnp.array(False)) if self.narrow else [], self.given.params
+        return {
+            member: ~screen.fits(
+                jnp, params[member] if params else 0.0, updates[member], self.dtypes[member]
+            )
+            for member in self.narrow
+        }
+
+    def taken(self, skip: Array, overflows: dict[int, Array]) -> Taken:
+        old = self.given.state
+        count = jnp.where(skip, old.count, self.k)
+        entries = {key_of(job.stack): job.entries(skip) for job in self.jobs}
+        state = ShampooState(count, old.skipped_steps + skip, entries, old.made_for)
+        faults = [meshes.fit(job.blocks.faults, job.stack.blocks) for job in self.jobs]
+        return Taken(self._updates(skip), state, faults, overflows)
+
+    def _updates(self, skip: Array) -> list[Array]:
+        pieces = defaultdict(list)
+        for job in self.jobs:
+            moves = jnp.where(skip, 0, meshes.fit(job.blocks.moves, job.stack.blocks))
+            for piece, rows in scatter(BACKEND, job.stack, moves):
+                pieces[piece.member].append((piece, rows))
+        return [
+            assemble(jnp, slot.tiling, by_region(jnp, slot.tiling, pieces[member])).astype(dtype)
+            if member in pieces
+            else jnp.zeros(slot.tiling.shape, dtype)
+            for member, (slot, dtype) in enumerate(zip(self.slots, self.dtypes, strict=True))
+        ]

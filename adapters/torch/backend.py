@@ -30,15 +30,17 @@ class TorchBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__(array_api_compat.torch)
-        cpu.keep_scratch_mapped()
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return full_precision()
 
     # A dry run on the meta device has no values to refuse.
 
-    def read(self, scalar: Array) -> float:
-        return 0.0 if getattr(scalar, "is_meta", False) else float(scalar)
+    def read(self, scalars: Sequence[Array]) -> list[float]:
+        if not scalars or isinstance(scalars[0], float):
+            return list(scalars)
+        together = torch.stack(list(scalars))
+        return [0.0] * len(scalars) if together.is_meta else together.tolist()
 
     def holds(self, flag: Array) -> bool:
         return getattr(flag, "is_meta", False) or bool(flag)
@@ -60,10 +62,15 @@ class TorchBackend(Backend):
         with _mkl_threads(1) if max(flops, default=0) < _TINY_FLOPS else contextlib.nullcontext():
             return super().map(function, items, flops, device)
 
-    def checksum(self, arrays: Sequence[Array]) -> Array:
-        if arrays[0].is_cpu:  # Reads are free here, and cheaper than adding tensors.
-            return sum(array.sum().item() for array in arrays)
-        return super().checksum(arrays)
+    def workers(self, device: Any) -> int:
+        return torch.get_num_threads() if device.type == "cpu" else 1
+
+    def small_model(self, device: Any) -> float:
+        return super().small_model(device) if device.type == "cpu" else gpu.SMALL_MODEL
+
+    def magnitude(self, array: Array) -> Array:
+        norm = torch.linalg.vector_norm(array)
+        return norm.item() if array.is_cpu else norm
 
     def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
         if kernels.is_average(keep, weight):
@@ -99,6 +106,12 @@ class TorchBackend(Backend):
 
     def device(self, array: Array) -> Any:
         return array.device
+
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr())
+
+    def strides(self, array: Array) -> Sequence[int]:
+        return [stride * array.itemsize for stride in array.stride()]
 
     def contiguous(self, array: Array) -> Array:
         return array.contiguous()

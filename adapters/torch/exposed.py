@@ -7,7 +7,8 @@ import torch
 
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime.checkpoint import CheckpointError, check_entries, check_shape
-from shampoo_ref.runtime.state import ParameterState, Slot, templates
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.state import ParameterState, templates
 
 
 class StateView(MutableMapping[Any, Any]):

@@ -14,7 +14,7 @@ from shampoo_ref.runtime.checkpoint import (
     check_options,
     check_version,
 )
-from shampoo_ref.runtime.state import Slot
+from shampoo_ref.runtime.layout import Slot
 
 Group = dict[str, Any]
 

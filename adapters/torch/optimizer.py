@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Generic, ParamSpec, Self, cast
 import torch
 from torch.optim.optimizer import ParamsT
 
-from shampoo_ref.adapters.torch import compiled, groups, saving
+from shampoo_ref.adapters.torch import groups, saving
 from shampoo_ref.adapters.torch.backend import BACKEND
-from shampoo_ref.adapters.torch.distributed.step import DistributedStep
+from shampoo_ref.adapters.torch.distributed.model import DistributedModel
 from shampoo_ref.adapters.torch.exposed import StateView
 from shampoo_ref.adapters.torch.store import Store
-from shampoo_ref.adapters.torch.updates import add_updates
 from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.runtime import run_stack as pipeline
-from shampoo_ref.runtime import run_step as engine
 from shampoo_ref.runtime.checkpoint import Checkpoint, restore
+from shampoo_ref.runtime.model import InPlaceModel, Model
+from shampoo_ref.runtime.run_step import take_step
+from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.summary import Summary, summarize
 
 P = ParamSpec("P")
@@ -74,12 +74,12 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         return self
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. If it raises, no parameter and no state has changed."""
+        """Take one step, whole or not at all. Signal handlers wait until it has ended."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step(torch.compiler.is_compiling())
+        self._step()
         return loss
 
     def summary(self) -> Summary:
@@ -111,6 +111,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         def gather(_: Any, state_dict: dict[str, Any]) -> None:
             saving.gather_state_dict(self._store, self.param_groups, state_dict)
 
+        self._store.require_whole()
         with self.register_state_dict_post_hook(gather, prepend=True):
             return super().state_dict()
 
@@ -132,6 +133,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._store.require_whole()
         return super().__getstate__() | {"state": dict(self.state), "_store": self._store}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -143,23 +145,17 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         return self._store
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
-    def _step(self, compile_stacks: bool) -> None:
-        store = self._current()
-        methods, state, params = store.methods, store.stack(), list(store.slots)
-        advance = compiled.advance if compile_stacks else pipeline.advance
-        skipped_before = state.skipped_steps
-        if store.divisions.by_param:
-            state = store.stacked = DistributedStep(methods, state, params, store.divisions).take(
-                advance
-            )
-        else:
-            grads = [param.grad for param in params]
-            state = store.stacked = engine.prepare(BACKEND, methods, state, params, grads)
-            regions, state = engine.step(BACKEND, methods, state, params, grads, advance)
-            store.stacked = state
-            add_updates(state.slots, params, regions)
-        self.param_groups[0]["skipped_steps"] += state.skipped_steps - skipped_before
+    def _step(self) -> None:
+        with HeldSignals(), torch.no_grad():
+            store = self._current()
+            state, params = store.stack(), list(store.slots)
+            if store.divisions.by_param:
+                model: Model = DistributedModel(store.methods, state, params, store.divisions)
+            else:
+                model = InPlaceModel(BACKEND, state, params, [param.grad for param in params])
+            state.skipped_steps = self.skipped_steps
+            take_step(store.methods, state, model)
+            self.param_groups[0]["skipped_steps"] = state.skipped_steps
 
 
 def from_method(method: Callable[P, Method]) -> type[Optimizer[P]]:

@@ -1,6 +1,5 @@
 """State dicts and portable checkpoints. Both cover every block, whichever process holds it."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,15 +47,15 @@ def read_state_dict(
 
 
 def checkpoint(store: Store, skipped_steps: int) -> Checkpoint:
-    store.expose()
-    state, params = store.stack(), list(store.slots)
-    loose = {}
-    for member, held in state.loose.items():
-        slot = state.slots[member]
-        method = store.methods[slot.group]
-        loose[member] = store.divisions.gather_state(params[member], method, slot, held, cut=False)
-    gathered: State = dataclasses.replace(state, loose=loose, skipped_steps=skipped_steps)
-    return capture(BACKEND, store.methods, gathered)
+    store.require_whole()
+    exposed, state = store.expose(), State(tuple(slot.whole() for slot in store.slots.values()))
+    for member, (param, slot) in enumerate(store.slots.items()):
+        if "step" in exposed.get(param, ()):
+            method = store.methods[slot.group]
+            held, _ = unflatten(method, slot, exposed[param])
+            state.put(member, store.divisions.gather_state(param, method, slot, held, cut=False))
+    state.skipped_steps = skipped_steps
+    return capture(BACKEND, store.methods, state)
 
 
 def _first_device(regions: Sequence[Mapping[str, Tensor]]) -> Any:

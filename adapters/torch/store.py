@@ -14,8 +14,10 @@ from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.distributed.division import Divisions
 from shampoo_ref.adapters.torch.exposed import flatten, unflatten
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.runtime import guards
-from shampoo_ref.runtime.state import Slot, State, initial_state, unstack
+from shampoo_ref.runtime import capacity, guards
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.signals import HeldSignals
+from shampoo_ref.runtime.state import State, collect, unstack
 
 
 class Store:
@@ -32,6 +34,7 @@ class Store:
 
     def replace(self, exposed: Mapping[Any, Any]) -> None:
         self.stacked: State | None = None
+        self._torn = False
         self._exposed: dict[Any, Any] = defaultdict(dict, exposed)
         self._all_exposed = False
 
@@ -50,14 +53,15 @@ class Store:
         """The state in the core's form."""
         if self.stacked is None:
             self._check_capacity(self.methods, self.slots)
-            loose, others = {}, {}
+            state, others = State(tuple(self.slots.values()), torn=self._torn), {}
             for member, (param, slot) in enumerate(self.slots.items()):
                 flat = self._exposed.get(param, {})
                 if "step" in flat:
-                    loose[member], others[param] = unflatten(self.methods[slot.group], slot, flat)
-            self._exposed.update(others)
-            self._all_exposed = False
-            self.stacked = State(tuple(self.slots.values()), (), loose)
+                    held, others[param] = unflatten(self.methods[slot.group], slot, flat)
+                    state.put(member, held)
+            with HeldSignals():
+                self._exposed.update(others)
+                self.stacked, self._all_exposed = state, False
         return self.stacked
 
     def expose(self) -> dict[Any, Any]:
@@ -66,14 +70,13 @@ class Store:
         Distributed checkpoints load into existing entries, and fake a step if there are none.
         """
         if not self._all_exposed:
-            self._check_capacity(self.methods, self.slots)
-            self._unstack()
-            for param, slot in self.slots.items():
-                if param.requires_grad and "step" not in self._exposed[param]:
-                    fresh = initial_state(BACKEND, self.methods[slot.group], slot, param.device)
-                    self._exposed[param].update(flatten(slot, fresh, param.device))
+            self.stack()
+            self._unstack(start=True)
             self._all_exposed = True
         return self._exposed
+
+    def require_whole(self) -> None:
+        (self.stacked or State((), torn=self._torn)).require_whole()
 
     def has_progress(self) -> bool:
         self._unstack()
@@ -95,20 +98,20 @@ class Store:
     def _check_capacity(self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
         if not self._capacity_checked:
             trainable = [param for param in slots if param.requires_grad]
-            devices = [param.device for param in trainable]
-            guards.check_capacity(BACKEND, methods, [slots[param] for param in trainable], devices)
+            capacity.check(BACKEND, methods, [slots[param] for param in trainable], trainable)
             self._capacity_checked = True
 
-    def _unstack(self) -> None:
-        if self.stacked is not None:
-            params = list(self.slots)
-            for member, held in unstack(BACKEND, self.stacked).items():
-                param, slot = params[member], self.stacked.slots[member]
-                if not all(slot.share):  # The stacks know nothing of a region that is elsewhere.
-                    empty = slot._replace(share=(range(0),) * len(slot.share))
-                    fresh = initial_state(BACKEND, self.methods[slot.group], empty, param.device)
-                    held = held._replace(
-                        regions=tuple(map(operator.or_, fresh.regions, held.regions))
-                    )
-                self._exposed[param].update(flatten(slot, held, param.device))
-            self.stacked = None
+    def _unstack(self, start: bool = False) -> None:
+        """With `start`, trainable parameters that have no state yet get their first."""
+        if (state := self.stacked) is None:
+            return
+        with HeldSignals():
+            unstack(state, BACKEND)
+            flat = {}
+            for member, (param, slot) in enumerate(self.slots.items()):
+                if member in state.steps or (start and param.requires_grad):
+                    held = collect(state, BACKEND, self.methods[slot.group], member, param.device)
+                    flat[param] = flatten(slot, held, param.device)
+            for param, entries in flat.items():
+                self._exposed[param].update(entries)
+            self.stacked, self._torn = None, state.torn

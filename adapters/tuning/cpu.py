@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from shampoo_ref.backend.aliases import Array, Shape
 
 # From n = 32 up, `eigh` takes as long as a + b/n products: (a, b) by library and bits.
@@ -19,20 +17,11 @@ _EIGH_IN_PRODUCTS = {
 _CALL_OVERHEAD = {"numpy": 1.3e5, "torch": 2.6e5, "jax": 2e5}
 _MAX_ITERATED_ENTRIES = 2**20  # The iteration holds nearly twenty arrays of this size.
 _LEAST_MODERATE_NORM = 1e-11
-_GLIBC_MAX_MMAP_THRESHOLD = 2**25
-
-
-def keep_scratch_mapped() -> None:
-    """glibc keeps freed memory for reuse only up to the size of the largest array freed so far.
-
-    Beside a small model, page faults would take half of a step. This array is never touched.
-    """
-    np.empty(_GLIBC_MAX_MMAP_THRESHOLD - 2**16, np.uint8)
 
 
 def eigh_cost(library: str, bits: int, shape: Shape) -> float:
     """How many products of a stack of this shape take as long as its `eigh`. 0 rules them out."""
-    if math.prod(shape) > _MAX_ITERATED_ENTRIES:
+    if math.prod(shape) >= _MAX_ITERATED_ENTRIES:
         return 0
     constant, slope = _EIGH_IN_PRODUCTS[library, bits]
     work = math.prod(shape) * shape[1]

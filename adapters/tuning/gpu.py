@@ -4,6 +4,8 @@ import math
 
 # A GPU wants few, large kernels. This keeps the root solver's scratch under 2 GB in float64.
 STACK_ENTRIES = 2**24
+# A screened step waits for the GPU once for each stack, where a staged one waits once in all.
+SMALL_MODEL = 2**26
 
 # NVIDIA's compute capabilities with half-rate float64. The others have 1/32 or 1/64.
 _FAST_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")

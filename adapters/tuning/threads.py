@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -56,8 +56,12 @@ def spread(
             with lock:  # After an error or Ctrl-C, leave the other workers nothing to take.
                 list(pending)
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(workers - 1)]
+    helpers = []
     try:
+        # No thread starts if memory is short, or the main one has ended. This one can do it all.
+        with suppress(RuntimeError):
+            for _ in range(workers - 1):
+                helpers.append(_pool(os.getpid()).submit(work))
         work()
     finally:
         wait(helpers)

@@ -8,16 +8,12 @@ from shampoo_ref.linalg.factors import block_norms, rescale
 _DECAY_WITHOUT_BETAS = 0.999
 
 
-def init(options: KroneckerOptions, step: Step) -> Entries:
-    return {} if _kind(options) in (None, "sgd") else {"squares": step.zeros(*step.shape)}
-
-
 def statistics(options: KroneckerOptions, step: Step, state: Entries) -> Entries:
     """V ← βV + (1−β)G², or V + G² for AdaGrad."""
     if "squares" not in state:
         return {}
-    decay = _decay(options)
-    keep, weight = (1, 1) if _kind(options) == "adagrad" else (decay, 1 - decay)
+    decay = squares_decay(options)
+    keep, weight = (1, 1) if options.graft_kind == "adagrad" else (decay, 1 - decay)
     return {"squares": step.backend.blend(state["squares"], keep, step.grad * step.grad, weight)}
 
 
@@ -26,8 +22,8 @@ def diagonal_direction(options: KroneckerOptions, step: Step, state: Entries) ->
     if "squares" not in state:
         return state["signal"]
     squares = state["squares"]
-    if _kind(options) == "adam":
-        squares = step.debias(squares, _decay(options))
+    if options.graft_kind == "adam":
+        squares = step.debias(squares, squares_decay(options))
     return state["signal"] / (step.xp.sqrt(squares) + options.graft_eps)
 
 
@@ -44,11 +40,7 @@ def graft(options: KroneckerOptions, step: Step, state: Entries) -> Array:
     return step.select(step.k < options.start_step, diagonal, grafted)
 
 
-def _kind(options: KroneckerOptions) -> str | None:
-    return "adam" if options.diagonal else options.graft
-
-
-def _decay(options: KroneckerOptions) -> Array:
+def squares_decay(options: KroneckerOptions) -> Array:
     if options.graft_beta is not None:
         return options.graft_beta
     return options.betas[1] if isinstance(options, MomentumOptions) else _DECAY_WITHOUT_BETAS

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
 from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, Options, one_of, option
@@ -55,6 +55,12 @@ class Step:
         if isinstance(flag, bool):
             return if_true() if flag else if_false()
         return self.backend.cond(flag, if_true, if_false)
+
+    def blend_param(self, keep: Array, stack: Array, weight: Array) -> Array:
+        """keep·X + weight·stack. A method that does not read X has no use for `keep`."""
+        if self.param is None:
+            return weight * stack
+        return self.backend.blend(self.param, keep, stack, weight)
 
     def debias(self, average: Array, decay: Array, ahead: Array = 0) -> Array:
         """`average / (1 − decay^(k + ahead))`."""
@@ -136,6 +142,15 @@ class Method(Options):
         """Whether step `k` runs `roots`. Use operators that work on ints and on arrays alike."""
         return True
 
+    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+        """Bounds on every number that the stages form, and on the direction's entries.
+
+        `norms` has the norm of "grad" and of each entry of the state. The bounds vouch that a step
+        cannot overflow, so that a large model need not be staged whole. They are not inherited,
+        since a subclass may compute anything.
+        """
+        raise NotImplementedError
+
     def init(self, step: Step) -> Entries:
         """The state of a new stack. Raise ValueError to refuse `step.shape`."""
         return {}
@@ -158,7 +173,5 @@ class Method(Options):
 
     def update(self, step: Step, state: Entries) -> Entries:
         """Set "update": what is added to the parameter, −η(U + λX)."""
-        if step.param is None:
-            return {"update": -self.lr * state["direction"]}
-        decay = -self.lr * self.weight_decay
-        return {"update": step.backend.blend(step.param, decay, state["direction"], -self.lr)}
+        eta, decay = self.lr, self.weight_decay
+        return {"update": step.blend_param(-decay * eta, state["direction"], -eta)}

@@ -1,4 +1,4 @@
-"""Shampoo's options, and what follows from them alone."""
+"""Shampoo's options, and what follows from them alone: the state, exponents and refreshes."""
 
 import dataclasses
 import math
@@ -17,8 +17,8 @@ from shampoo_ref.algorithms.declarations import (
     option,
     sequence_of,
 )
-from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Array, Shape
+from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.backend.aliases import Array, Entries, Shape
 
 DEFAULT_MAX_DIM = 4096
 _CONJUGATE_INDEX = number("a number in [1, inf]", lambda value: value >= 1)
@@ -99,6 +99,10 @@ class KroneckerOptions(Method):
         check_normal(self, "eps", "graft_eps")
 
     @property
+    def graft_kind(self) -> str | None:
+        return "adam" if self.diagonal else self.graft
+
+    @property
     def keeps_roots(self) -> bool:
         """Whether some steps do not refresh. Otherwise the roots are scratch."""
         return self.refresh_every > 1 or self.start_step is not None
@@ -106,6 +110,21 @@ class KroneckerOptions(Method):
     @property
     def caps_stale_directions(self) -> bool:
         return self.refresh_every > 1 and self.graft is None and not self.diagonal
+
+    def init(self, step: Step) -> Entries:
+        """The specification's state, all zero."""
+        state = super().init(step)
+        if self.graft_kind not in (None, "sgd"):
+            state["squares"] = step.zeros(*step.shape)
+        for axis in self.axis_exponents(step.shape):
+            size = step.shape[axis]
+            shape = (size, size) if size <= self.max_dim else (size,)
+            state[f"factor{axis}"] = step.zeros(*shape)
+            if self.keeps_roots:
+                state[f"root{axis}"] = step.zeros(*shape)
+        if self.caps_stale_directions:
+            state["refresh_norm"] = step.zeros()
+        return state
 
     def refreshes(self, k: Array) -> Array:
         every, start = self.refresh_every, self.start_step
@@ -148,10 +167,13 @@ class MomentumOptions(Method):
     )
     nesterov: bool = option(False, FLAG, "Precondition θM + (1−θ)G in place of M.")
 
+    def init(self, step: Step) -> Entries:
+        return {"momentum": step.zeros(*step.shape)} | super().init(step)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ConjugateOptions(KroneckerOptions):
-    """The pair p, q that shares the exponent out between a matrix's two sides."""
+class AdamWShampooOptions(KroneckerOptions, MomentumOptions):
+    """Those, and the pair p, q that shares the exponent out between a matrix's two sides."""
 
     p: float | None = option(
         None,

@@ -1,3 +1,8 @@
-from shampoo_ref.backend.contract import Backend
+"""The seams at which backends differ. The defaults suit any eager Array API library."""
 
-__all__ = ["Backend"]
+from shampoo_ref.backend.contract import Contract
+from shampoo_ref.backend.tuning import Tuning
+
+
+class Backend(Contract, Tuning):
+    """An Array API namespace, with what an adapter must get right and what it may make faster."""

@@ -1,24 +1,20 @@
-"""The seams at which backends differ. The defaults suit any eager Array API library."""
+"""What a backend must mean. A wrong override here gives a wrong result."""
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import array_api_compat
 import numpy as np
 
 from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend.host import host_memory
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
-class Backend:
-    """An Array API namespace, and the few operations that an adapter may do its own way."""
-
+class Contract:
     solver_errors: tuple[type[Exception], ...] = (np.linalg.LinAlgError,)
 
     def __init__(self, xp: Any) -> None:
@@ -34,9 +30,9 @@ class Backend:
         """The context of any work on arrays that are on `device`."""
         return contextlib.nullcontext()
 
-    def read(self, scalar: Array) -> float:
-        """Bring one number back to the host. On a GPU, this waits for all the work before it."""
-        return float(scalar)
+    def read(self, scalars: Sequence[Array]) -> list[float]:
+        """Bring one device's numbers to the host. On a GPU, this waits for the work before it."""
+        return list(map(float, scalars))
 
     def holds(self, flag: Array) -> bool:
         return bool(flag)
@@ -48,10 +44,6 @@ class Backend:
         while self.holds(keep_going(carry)):
             carry = body(carry)
         return carry
-
-    def batched(self, function: Callable[[Array], T], stack: Array) -> T:
-        """Apply a LAPACK function, such as `xp.linalg.qr`, to a stack."""
-        return function(stack)
 
     def redo(
         self, missed: Array, results: Array, function: Callable[..., Array], stacks: Sequence[Array]
@@ -68,58 +60,30 @@ class Backend:
         behind = xp.cumulative_sum(xp.astype(missed, places.dtype)) + (results.shape[0] - 1)
         return xp.take(xp.concat([results, redone]), xp.where(missed, behind, places), axis=0)
 
-    def map(
-        self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
-    ) -> list[R]:
-        """Apply `function` to independent items, whose costs are roughly `flops`."""
-        return [function(item) for item in items]
+    # Solvers
 
-    # Kernels
-
-    def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
-        return keep * old + weight * new
-
-    def combine(self, weights: Sequence[float], arrays: Sequence[Array]) -> Array:
-        """Σ weight·array. The first array has the result's shape."""
-        total = weights[0] * arrays[0]
-        for weight, array in zip(weights[1:], arrays[1:], strict=True):
-            total += weight * array
-        return total
-
-    def norms(self, stack: Array) -> Array:
-        """Each block's Frobenius norm. The squares may overflow or underflow."""
-        return self.xp.linalg.vector_norm(stack, axis=tuple(range(1, stack.ndim)))
-
-    def norms_if_moderate(self, stack: Array) -> Array | None:
-        """`norms`, if a look at them is free and shows that the squares were in range."""
-        return None
-
-    def matmul(self, left: Array, right: Array) -> Array:
-        return left @ right
-
-    def gram(self, rows: Array) -> Array:
-        """rows·rowsᵀ, which a backend may compute with half the work."""
-        return self.matmul(rows, rows.mT)
-
-    def blend_gram(self, old: Array, keep: Array, rows: Array, weight: Array) -> Array:
-        return self.blend(old, keep, self.gram(rows), weight)
-
-    def checksum(self, arrays: Sequence[Array]) -> Array:
-        """The quickest screen for NaN and inf: a sum, which may also just overflow."""
-        return sum(map(self.xp.sum, arrays[1:]), self.xp.sum(arrays[0]))
+    def batched(self, function: Callable[[Array], T], stack: Array) -> T:
+        """Apply a LAPACK function, such as `xp.linalg.qr`, to a stack."""
+        return function(stack)
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        """Eigenvalues, in no set order, and eigenvectors of a stack; NaN if the solver fails."""
+        """Eigenvalues, in no set order, and eigenvectors of a stack; NaN if both solvers fail."""
         xp = self.xp
-        # Reversing the coordinates is exact, and sends a solver that failed down another path.
-        for reverse in (False, True):
+        for solve in (xp.linalg.eigh, self.eigh_by_svd):
             with contextlib.suppress(*self.solver_errors):
-                values, vectors = xp.linalg.eigh(
-                    xp.flip(matrices, axis=(1, 2)) if reverse else matrices
-                )
-                if math.isfinite(self.read(self.checksum([values, vectors]))):
-                    return values, xp.flip(vectors, axis=1) if reverse else vectors
+                values, vectors = solve(matrices)
+                if self.holds(xp.isfinite(xp.sum(values) + xp.sum(vectors))):
+                    return values, vectors
         return matrices[:, 0, :] * math.nan, matrices * math.nan
+
+    def eigh_by_svd(self, matrices: Array) -> tuple[Array, Array]:
+        """The fallback. A + ‖A‖I is positive, so its singular vectors are A's eigenvectors."""
+        xp = self.xp
+        finite = xp.where(xp.isfinite(matrices), matrices, xp.zeros_like(matrices))  # NaN can hang.
+        identity = xp.eye(finite.shape[1], dtype=finite.dtype, device=self.device(finite))
+        shifted = finite + xp.linalg.matrix_norm(finite, keepdims=True) * identity
+        vectors = self.batched(lambda stack: xp.linalg.svd(stack)[0], shifted)
+        return xp.sum(vectors * (matrices @ vectors), axis=1), vectors
 
     def solve(self, matrices: Array, right: Array) -> Array:
         """The solution of each system in a stack; NaN if the solver fails."""
@@ -128,22 +92,10 @@ class Backend:
         except self.solver_errors:
             return right * math.nan
 
-    def cholesky_solver(self, matrices: Array) -> Callable[[Array], Array] | None:
-        """The function B ↦ M⁻¹B for positive definite M, if the library can keep a factor."""
-        return None
-
     # Arrays and devices
 
     def device(self, array: Array) -> Any:
         return array_api_compat.device(array)
-
-    def contiguous(self, array: Array) -> Array:
-        """`array` in row-major order: a product's rounding can depend on its operands' strides."""
-        return self.xp.reshape(self.xp.reshape(array, (-1,)), array.shape)
-
-    def split(self, array: Array, sizes: Sequence[int]) -> Sequence[Array]:
-        ends = accumulate(sizes)
-        return [array[end - size : end, ...] for size, end in zip(sizes, ends, strict=True)]
 
     def to_numpy(self, array: Array) -> Array:
         return np.from_dlpack(array, device="cpu").copy()
@@ -164,19 +116,16 @@ class Backend:
     def has_dtype(self, name: str, device: Any) -> bool:
         return name in self.xp.__array_namespace_info__().dtypes(device=device)
 
-    def eigh_cost(self, matrices: Array) -> float:
-        """How many products of these matrices take as long as `eigh`. 0 leaves them to `eigh`."""
-        return 0
-
-    def stack_entries(self, device: Any, total: int, flops: float) -> float:
-        """How many of `total` numbers, whose step costs `flops`, one stack should hold.
-
-        This default fits a CPU's cache.
-        """
-        return 2**18
-
     def memory(self, device: Any) -> float:
-        """The device's total memory in bytes."""
-        if not hasattr(os, "sysconf"):
-            return math.inf
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        """The most bytes that this process can hold on the device."""
+        return host_memory()
+
+    # Only for a backend that updates parameters in place
+
+    def address(self, array: Array) -> int:
+        """Where the first entry lies in memory."""
+        return int(array.__array_interface__["data"][0])
+
+    def strides(self, array: Array) -> Sequence[int]:
+        """The bytes between neighbours along each axis."""
+        return tuple(array.strides)

@@ -1,9 +1,15 @@
 """Gram matrices, mode products and norms, on stacks. Axis 0 is a block's first axis."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Array
+
+
+def concat(xp: Any, parts: Sequence[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else xp.concat(parts)
 
 
 def unfold(backend: Backend, stack: Array, axis: int) -> Array:
@@ -12,7 +18,8 @@ def unfold(backend: Backend, stack: Array, axis: int) -> Array:
         return stack[:, :, None]
     if stack.ndim == 3:
         return stack.mT if axis else stack
-    moved = backend.xp.moveaxis(stack, axis + 1, 1)
+    others = (at for at in range(1, stack.ndim) if at != axis + 1)
+    moved = backend.xp.permute_dims(stack, (0, axis + 1, *others))
     return backend.xp.reshape(moved, (*moved.shape[:2], math.prod(moved.shape[2:])))
 
 
@@ -39,7 +46,8 @@ def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Ar
         return backend.matmul(stack, matrix.mT) if axis else backend.matmul(matrix, stack)
     product = backend.matmul(matrix, unfold(backend, stack, axis))
     moved_shape = (blocks, matrix.shape[1], *shape[:axis], *shape[axis + 1 :])
-    return xp.moveaxis(xp.reshape(product, moved_shape), 1, axis + 1)
+    order = (0, *range(2, axis + 2), 1, *range(axis + 2, stack.ndim))
+    return xp.permute_dims(xp.reshape(product, moved_shape), order)
 
 
 def block_norms(backend: Backend, stack: Array) -> Array:
@@ -59,9 +67,10 @@ def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:
 
 def rescale(backend: Backend, stack: Array, norms: Array, wanted: Array) -> Array:
     """Take blocks from their `norms` to the `wanted` ones. A zero block stays zero."""
-    return scale_blocks(
-        backend, stack, wanted / (norms + backend.xp.astype(norms == 0, norms.dtype))
-    )
+    xp, each = backend.xp, (stack.shape[0],) + (1,) * (stack.ndim - 1)
+    # In two passes, since the ratio of the norms can overflow.
+    unit = stack / xp.reshape(norms + xp.astype(norms == 0, norms.dtype), each)
+    return scale_blocks(backend, unit, wanted)
 
 
 def limit(backend: Backend, stack: Array, norms: Array, most: Array) -> Array:

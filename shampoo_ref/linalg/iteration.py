@@ -1,6 +1,6 @@
 """Inverse p-th roots from matrix products alone, by a coupled iteration of high order.
 
-From X = I and M = A, each lift keeps M = XᵖA, and brings M closer to I:
+From X = I and M = A, each round keeps M = XᵖA, and brings M closer to I:
 
     T = t(M − I)        X ← TX        M ← T^(p/2)·M·T^(p/2)
 
@@ -21,7 +21,7 @@ _MAX_P = 16
 
 
 class _Iterate(NamedTuple):
-    lifts: Array
+    rounds: Array
     x: Array
     m: Array
     powers: tuple[Array, Array, Array]  # E, E² and E³, for E = M − I.
@@ -33,47 +33,49 @@ def degree(exponent: float) -> int:
     return next((p for p in range(2, _MAX_P + 1, 2) if exponent == 1 / p), 0)
 
 
-def lifts_for(p: int, condition: float) -> int:
-    """How many lifts reach a matrix whose Frobenius norm is `condition` least eigenvalues."""
-    lift = polynomials.lift(p)
-    return 1 + math.ceil(math.log(condition * lift.lowest, lift.growth))
+def rounds_for(p: int, condition: float) -> int:
+    """How many rounds reach a matrix whose Frobenius norm is `condition` least eigenvalues."""
+    polynomial = polynomials.one_round(p)
+    return 1 + math.ceil(math.log(condition * polynomial.lowest, polynomial.growth))
 
 
-def inverse_root(backend: Backend, matrices: Array, p: int, most_lifts: int) -> tuple[Array, Array]:
+def inverse_root(
+    backend: Backend, matrices: Array, p: int, most_rounds: int
+) -> tuple[Array, Array]:
     """A^(−1/p), and a floor under A's eigenvalues, which is 0 for a matrix that did not converge.
 
     The entries must be of order 1.
     """
-    xp, size, lift = backend.xp, matrices.shape[1], polynomials.lift(p)
+    xp, size, polynomial = backend.xp, matrices.shape[1], polynomials.one_round(p)
     identity = xp.eye(size, dtype=matrices.dtype, device=backend.device(matrices))
     # ‖E³‖_F^(1/3) bounds E's eigenvalues, and overstates them by at most size^(1/6).
-    radius = min(lift.ripple * size ** (1 / 6), 0.5)
+    radius = min(polynomial.ripple * size ** (1 / 6), 0.5)
 
-    def iterate(lifts: Array, x: Array, m: Array, e: Array, square: Array) -> _Iterate:
+    def iterate(rounds: Array, x: Array, m: Array, e: Array, square: Array) -> _Iterate:
         cube = backend.matmul(square, e)
-        return _Iterate(lifts, x, m, (e, square, cube), backend.norms(cube) <= radius**3)
+        return _Iterate(rounds, x, m, (e, square, cube), backend.norms(cube) <= radius**3)
 
-    def lift_once(now: _Iterate) -> _Iterate:
-        t = _evaluate(backend, lift.coefficients, identity, now.powers)
+    def one_round(now: _Iterate) -> _Iterate:
+        t = _evaluate(backend, polynomial.coefficients, identity, now.powers)
         half = _power(backend, t, p // 2)
         m = backend.matmul(backend.matmul(half, now.m), half)
-        x = backend.cond(now.lifts == 0, lambda: t, lambda: backend.matmul(t, now.x))
+        x = backend.cond(now.rounds == 0, lambda: t, lambda: backend.matmul(t, now.x))
         e = m - identity
-        return iterate(now.lifts + 1, x, m, e, backend.matmul(e, e))
+        return iterate(now.rounds + 1, x, m, e, backend.matmul(e, e))
 
     def unfinished(now: _Iterate) -> Array:
-        return (now.lifts == 0) | ((now.lifts < most_lifts) & ~xp.all(now.near))
+        return (now.rounds == 0) | ((now.rounds < most_rounds) & ~xp.all(now.near))
 
     # ‖A²‖_F^(1/2) is above the largest eigenvalue, and much nearer to it than ‖A‖_F is.
     square = backend.matmul(matrices, matrices)
     scale = 2 / xp.sqrt(backend.norms(square))[:, None, None]
     m = matrices * scale
     square = backend.combine((1, -2, 1), (square * (scale * scale), m, identity))
-    last = backend.while_loop(unfinished, lift_once, iterate(0, m, m, m - identity, square))
+    last = backend.while_loop(unfinished, one_round, iterate(0, m, m, m - identity, square))
 
     finish = polynomials.finish(p, radius, float(xp.finfo(matrices.dtype).eps))
     t = _evaluate(backend, finish, identity, last.powers)
-    floor = (1 - radius) / (scale[:, 0, 0] * lift.growth**last.lifts)
+    floor = (1 - radius) / (scale[:, 0, 0] * polynomial.growth**last.rounds)
     return backend.matmul(t, last.x) * scale ** (1 / p), xp.where(last.near, floor, 0 * floor)
 
 

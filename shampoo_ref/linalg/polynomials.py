@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
-# One lift serves eigenvalues of M from this up to 2. A wider span would cancel more digits.
+# One round serves eigenvalues of M from this up to 2. A wider span would cancel more digits.
 _LOWEST = 1 / 16
-_LIFT_DEGREE = 6
+_ROUND_DEGREE = 6
 _FIT_ROUNDS = 40
 _TAYLOR_TERMS = 48
 
 
-class Lift(NamedTuple):
+class Round(NamedTuple):
     """m ← m·t(m − 1)ᵖ takes [`lowest`, 2] to 1 ± `ripple`. A tiny m grows `growth` times."""
 
     coefficients: tuple[float, ...]
@@ -23,16 +23,16 @@ class Lift(NamedTuple):
 
 
 @functools.cache
-def lift(p: int) -> Lift:
+def one_round(p: int) -> Round:
     """The least relative error, by Lawson's reweighted least squares."""
     m = 1 + _LOWEST / 2 + (1 - _LOWEST / 2) * chebyshev.chebpts2(256)
     weights = np.ones_like(m)
     for _ in range(_FIT_ROUNDS):
-        t = Polynomial.fit(m - 1, m ** (-1 / p), _LIFT_DEGREE, w=m ** (1 / p) * np.sqrt(weights))
+        t = Polynomial.fit(m - 1, m ** (-1 / p), _ROUND_DEGREE, w=m ** (1 / p) * np.sqrt(weights))
         weights *= abs(m * t(m - 1) ** p - 1)
         weights /= weights.max()
     ripple = abs(m * t(m - 1) ** p - 1).max()
-    return Lift(tuple(map(float, t.convert().coef)), _LOWEST, float(ripple), float(t(-1.0) ** p))
+    return Round(tuple(map(float, t.convert().coef)), _LOWEST, float(ripple), float(t(-1.0) ** p))
 
 
 @functools.cache

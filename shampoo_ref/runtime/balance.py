@@ -1,9 +1,12 @@
-"""A rough cost of a block's step, good enough to share work among threads and processes."""
+"""Share work among threads and processes, by a rough cost of each block's step."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend.aliases import Shape
+from shampoo_ref.runtime.layout import Slot
 
 # An eigendecomposition, and a pass through memory, in the flops of a product that takes as long.
 _EIGH_CUBIC, _EIGH_QUADRATIC = 10, 2000
@@ -19,3 +22,30 @@ def flops(method: Method, block: Shape, refresh: float | None = None) -> float:
     sizes = [size for size in block if size <= longest]
     products = math.prod(block) * (4 * sum(sizes) + _PASSES * _FLOPS_PER_PASS)
     return products + refresh * sum(_EIGH_CUBIC * n**3 + _EIGH_QUADRATIC * n**2 for n in sizes)
+
+
+def divide(
+    methods: Sequence[Method], slots: Sequence[Slot], loads: list[float]
+) -> list[tuple[tuple[range, ...], ...]]:
+    """Each slot's share for each process. `loads` has one cost per process, and is added to.
+
+    Every process takes an equal run of a region's blocks. What is left over goes to the least
+    loaded, and the costliest blocks are dealt first.
+    """
+    regions = [
+        (flops(methods[slot.group], region.block), member, number, region.blocks)
+        for member, slot in enumerate(slots)
+        for number, region in enumerate(slot.tiling.regions)
+    ]
+    ranks = range(len(loads))
+    runs = {}
+    for cost, member, number, blocks in sorted(regions, key=lambda region: -region[0]):
+        each, left_over = divmod(blocks, len(loads))
+        idle = set(sorted(ranks, key=loads.__getitem__)[:left_over])
+        counts = [each + (rank in idle) for rank in ranks]
+        loads[:] = [load + count * cost for load, count in zip(loads, counts, strict=True)]
+        runs[member, number] = [range(*run) for run in pairwise(accumulate(counts, initial=0))]
+    return [
+        tuple(tuple(runs[member, n][rank] for n in range(len(slot.share))) for rank in ranks)
+        for member, slot in enumerate(slots)
+    ]

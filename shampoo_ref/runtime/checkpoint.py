@@ -9,11 +9,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Entries, Shape
+from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime import guards
-from shampoo_ref.runtime.state import ParameterState, Slot, State, templates, unstack
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.state import ParameterState, Run, State, templates, unstack
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "shampoo_ref"
@@ -95,12 +99,15 @@ class Checkpoint:
 
 
 def capture(backend: Backend, methods: Sequence[Method], state: State) -> Checkpoint:
-    held = unstack(backend, state)
+    state.require_whole()
+    state = state.copy()
+    unstack(state, backend)
     parameters = {}
     for member, slot in enumerate(state.slots):
-        steps, regions = held.pop(member, ParameterState(0, ()))
-        on_host = tuple({n: backend.to_numpy(a) for n, a in region.items()} for region in regions)
-        method = methods[slot.group]
+        regions = [state.loose.get((member, number), []) for number in range(len(slot.share))]
+        started = [sum(blocks for blocks, _ in runs) for runs in regions] == [*map(len, slot.share)]
+        on_host = tuple(_on_host(backend, runs) for runs in regions) if started else ()
+        method, steps = methods[slot.group], state.steps.get(member, 0)
         parameters[slot.name] = SavedParameter(
             type(method).__name__, recorded_options(method), slot.tiling.shape, steps, on_host
         )
@@ -116,7 +123,7 @@ def restore(
 ) -> State:
     """The state that `checkpoint` holds, with each parameter's part on that parameter's device."""
     check_names([slot.name for slot in slots], checkpoint)
-    loose = {}
+    state = State(tuple(slots), skipped_steps=checkpoint.skipped_steps)
     for member, slot in enumerate(slots):
         saved = checkpoint.parameters[slot.name]
         method = methods[slot.group]
@@ -125,8 +132,8 @@ def restore(
         if saved.regions or saved.steps:
             whole = ParameterState(saved.steps, saved.regions)
             check_entries(method, slot.whole(), whole)
-            loose[member] = take_share(backend, slot, whole, devices[member])
-    return State(tuple(slots), (), loose, checkpoint.skipped_steps)
+            state.put(member, take_share(backend, slot, whole, devices[member]))
+    return state
 
 
 def recorded_options(method: Method) -> dict[str, Any]:
@@ -208,6 +215,11 @@ def take_share(backend: Backend, slot: Slot, whole: ParameterState, device: Any)
             is_all = len(held) == array.shape[0]
             taken[name] = array if is_all else backend.move(array[held.start : held.stop], device)
     return ParameterState(whole.steps, regions)
+
+
+def _on_host(backend: Backend, runs: Sequence[Run]) -> Entries:
+    parts = [entries for _, entries in runs]
+    return {name: concat(np, [backend.to_numpy(part[name]) for part in parts]) for name in parts[0]}
 
 
 def _read_parameter(file: Any, index: int, described: Mapping[str, Any]) -> SavedParameter:

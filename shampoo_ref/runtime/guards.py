@@ -7,13 +7,16 @@ from typing import Any
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Array
-from shampoo_ref.runtime.state import Slot
-from shampoo_ref.runtime.summary import format_bytes, summarize
+from shampoo_ref.runtime.layout import Slot
 
 _UNCHANGED = 'Nothing has changed; on_nonfinite="skip" skips such steps'
 
 
-class NonFiniteError(ValueError):
+class BadStepError(ValueError):
+    """A step that `on_nonfinite="skip"` skips."""
+
+
+class NonFiniteError(BadStepError):
     """A step met a NaN or an overflow. No parameter and no state has changed."""
 
 
@@ -70,26 +73,17 @@ def check_names(names: Sequence[str], arrays: Mapping[str, Any], what: str) -> N
         )
 
 
-def check_capacity(
-    backend: Backend, methods: Sequence[Method], slots: Sequence[Slot], devices: Sequence[Any]
-) -> None:
-    """Refuse, without allocating it, state that its method or its device cannot hold."""
-    for device in {repr(device): device for device in devices}.values():
-        here = [slot for slot, other in zip(slots, devices, strict=True) if other == device]
-        for dtype in {methods[slot.group].state_dtype for slot in here}:
-            if not backend.has_dtype(dtype, device):
-                raise TypeError(
-                    f"device {device} has no {dtype}, which exact state needs. Pass "
-                    'state_dtype="float32" to trade exactness for speed'
+def check_writable(backend: Backend, param: Array, name: str) -> None:
+    if not getattr(getattr(param, "flags", None), "writeable", True):
+        raise ValueError(f"parameter {name!r} is read-only, so it cannot change in place")
+    strides = backend.strides(param)
+    if 0 in strides and 0 not in param.shape:
+        for axis, stride in enumerate(strides):
+            if stride == 0 and param.shape[axis] > 1:
+                raise ValueError(
+                    f"parameter {name!r} repeats the same memory along axis {axis}, as after "
+                    "expand or broadcast_to, so it cannot change in place. Make it a copy"
                 )
-        summary, memory = summarize(methods, here), backend.memory(device)
-        if summary.state_bytes > memory:
-            largest = max(summary.parameters, key=lambda parameter: parameter.state_bytes)
-            raise MemoryError(
-                f"the state needs {format_bytes(summary.state_bytes)}, of which parameter "
-                f"{largest.name!r} takes {format_bytes(largest.state_bytes)}, but the device has "
-                f"{format_bytes(memory)}. Lower block_size or max_dim"
-            )
 
 
 def is_finite(backend: Backend, array: Array) -> bool:
@@ -116,6 +110,13 @@ def nonfinite_result(method: Method, name: str, entry: str) -> NonFiniteError:
     return NonFiniteError(
         f"the {entry} of parameter {name!r} is not finite: it overflowed or underflowed "
         f"{method.state_dtype}, or a solver failed to converge.{hint} {_UNCHANGED}"
+    )
+
+
+def overflow_error(name: str, dtype: Any) -> NonFiniteError:
+    return NonFiniteError(
+        f"the update would overflow parameter {name!r}, whose dtype is {dtype}. Lower lr, or keep "
+        f"the parameter in a wider dtype. {_UNCHANGED}"
     )
 
 

@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shampoo_ref.backend.aliases import Shape
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend.aliases import Entries, Shape
 
 
 class Region(NamedTuple):
@@ -38,30 +39,42 @@ class Tiling(NamedTuple):
     regions: tuple[Region, ...]
 
 
+class Slot(NamedTuple):
+    """What is fixed about a parameter. `group` picks its method."""
+
+    name: str
+    group: int
+    tiling: Tiling
+    share: tuple[range, ...]  # For each region, the blocks that this process holds.
+
+    @classmethod
+    def create(cls, name: str, shape: Shape, method: Method, group: int = 0) -> "Slot":
+        return cls(name, group, tile(tuple(shape), method.merge, method.block_size), ()).whole()
+
+    def whole(self) -> "Slot":
+        """The slot of a process that holds every block."""
+        return self._replace(share=tuple(range(region.blocks) for region in self.tiling.regions))
+
+
 class Piece(NamedTuple):
     """The box of one region's blocks that lies in one stack."""
 
-    member: int
+    member: int  # The parameter's place among the slots.
+    tiling: Tiling
     region: int
     offset: int  # Of its first block, among those of the region that this process holds.
     blocks: int
     box: Region
     slices: tuple[slice, ...] | None  # None if the box is the whole parameter.
+    is_verbatim: bool  # Whether the blocks, end to end, are the parameter as it stands.
 
 
 class Stack(NamedTuple):
+    """Equal blocks, of one parameter or of several, that take their step together."""
+
     block: Shape
     blocks: int
     pieces: tuple[Piece, ...]
-
-
-class Layout(NamedTuple):
-    tilings: tuple[Tiling, ...]
-    stacks: tuple[Stack, ...]
-
-
-# For each region of a parameter, the blocks that this process holds.
-Share = tuple[range, ...]
 
 
 def merged_shape(shape: Shape, merge: int | str | None) -> Shape:
@@ -86,39 +99,37 @@ def tile(shape: Shape, merge: int | str | None, block_size: int | None) -> Tilin
     return Tiling(shape, merged, tuple(map(len, runs)), regions)
 
 
-def whole_share(tiling: Tiling) -> Share:
-    return tuple(range(region.blocks) for region in tiling.regions)
+def block_entries(block: Shape, entries: Entries) -> int:
+    """Roughly how many numbers a block's step works on, given any stack of its state."""
+    return max(math.prod(block) * (1 + len(block)), factor_entries(entries))
 
 
-def block_entries(block: Shape) -> int:
-    """Roughly how many numbers a block's state has: its momentum, and a factor for each axis."""
-    return math.prod(block) * (1 + len(block))
+def factor_entries(entries: Entries) -> int:
+    return sum(math.prod(x.shape[1:]) for name, x in entries.items() if name.startswith("factor"))
 
 
 def plan(
-    tilings: Sequence[Tiling],
-    shares: Sequence[Share],
-    stack_entries: Callable[[Shape, int], float] = lambda block, blocks: math.inf,
-) -> Layout:
-    """Group equal blocks into even stacks, of up to about `stack_entries(block, blocks)` numbers.
+    slots: Mapping[int, Slot],
+    most_blocks: Callable[[Shape, int], float] = lambda block, blocks: math.inf,
+) -> list[Stack]:
+    """Group equal blocks into even stacks, of up to about `most_blocks(block, blocks)` each.
 
     By default, each shape of block has one stack.
     """
     by_block: dict[Shape, list[tuple[int, int, range]]] = defaultdict(list)
-    for member, (tiling, share) in enumerate(zip(tilings, shares, strict=True)):
-        for number, (region, held) in enumerate(zip(tiling.regions, share, strict=True)):
+    for member, slot in slots.items():
+        for number, (region, held) in enumerate(zip(slot.tiling.regions, slot.share, strict=True)):
             if held:
                 by_block[region.block].append((member, number, held))
     stacks = []
     for block, holdings in by_block.items():
         total = sum(len(held) for _, _, held in holdings)
-        entries = total * block_entries(block)
         # A power of two, so that the stacks share out evenly among threads.
-        count = 2 ** math.ceil(math.log2(max(1, entries / stack_entries(block, total))))
+        count = 2 ** math.ceil(math.log2(max(1, total / most_blocks(block, total))))
         per_stack = math.ceil(total / count)
-        for pieces in _fill_stacks(tilings, holdings, per_stack):
+        for pieces in _fill_stacks(slots, holdings, per_stack):
             stacks.append(Stack(block, sum(piece.blocks for piece in pieces), tuple(pieces)))
-    return Layout(tuple(tilings), tuple(stacks))
+    return stacks
 
 
 def boxes(region: Region, taken: range) -> Iterator[Region]:
@@ -136,20 +147,22 @@ def _runs(size: int, block_size: int) -> list[tuple[int, int, int]]:
 
 
 def _fill_stacks(
-    tilings: Sequence[Tiling], holdings: Sequence[tuple[int, int, range]], per_stack: int
+    slots: Mapping[int, Slot], holdings: Sequence[tuple[int, int, range]], per_stack: int
 ) -> list[list[Piece]]:
     stacks: list[list[Piece]] = []
     room = 0
     for member, number, held in holdings:
-        offset = 0
+        offset, tiling = 0, slots[member].tiling
         while offset < len(held):
             if room == 0:
                 stacks.append([])
                 room = per_stack
             taken = held[offset : offset + room]
-            for box in boxes(tilings[member].regions[number], taken):
-                slices = None if box.extent == tilings[member].merged else box.slices
-                stacks[-1].append(Piece(member, number, offset, box.blocks, box, slices))
+            for box in boxes(tiling.regions[number], taken):
+                slices = None if box.extent == tiling.merged else box.slices
+                verbatim = box.extent == tiling.merged == tiling.shape and box.blocks == box.grid[0]
+                piece = Piece(member, tiling, number, offset, box.blocks, box, slices, verbatim)
+                stacks[-1].append(piece)
                 offset += box.blocks
             room -= len(taken)
     return stacks

@@ -10,11 +10,12 @@ from shampoo_ref.algorithms.declarations import publish
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Array, Tree
-from shampoo_ref.runtime import guards
-from shampoo_ref.runtime import run_step as engine
-from shampoo_ref.runtime.blocks import assemble
+from shampoo_ref.runtime import capacity, guards
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
-from shampoo_ref.runtime.state import Slot, State, regroup
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.model import Model
+from shampoo_ref.runtime.run_step import take_step
+from shampoo_ref.runtime.state import State, restack
 from shampoo_ref.runtime.summary import Summary, summarize
 from shampoo_ref.runtime.tree import named_leaves, replace_leaves
 
@@ -37,7 +38,7 @@ class Optimizer:
 
     def init(self, params: Tree) -> State:
         arrays = named_leaves(params)
-        return start(_backend_of(arrays), self.method, arrays)
+        return start(_backend_of(arrays), self.method, arrays, in_place=False)
 
     def step(self, params: Tree, grads: Tree, state: State) -> tuple[Tree, State]:
         """The next parameters and state. A parameter whose gradient is None stands still."""
@@ -45,15 +46,11 @@ class Optimizer:
         backend = _backend_of(arrays)
         old = guards.in_order(state.slots, arrays, "arrays")
         gradients = guards.in_order(state.slots, named_leaves(grads), "gradients")
-        state = engine.prepare(backend, [self.method], state, old, gradients)
-        regions, state = engine.step(backend, [self.method], state, old, gradients)
-        xp = backend.xp
-        for member, rows in regions.items():
-            update = assemble(xp, state.slots[member].tiling, rows)
-            total = xp.astype(old[member] + update, old[member].dtype, copy=False)
-            # NumPy's sum of two 0-d arrays is a scalar.
-            arrays[state.slots[member].name] = total if total.ndim else total[...]
-        return replace_leaves(params, arrays), state
+        state = state.copy()
+        model = Model(backend, state, old, gradients)
+        take_step([self.method], state, model)
+        new = {slot.name: param for slot, param in zip(state.slots, model.params, strict=True)}
+        return replace_leaves(params, new), state
 
     def replace(self, **options: Any) -> "Optimizer":
         """The same optimizer with another lr, betas or weight decay, for the same state."""
@@ -90,14 +87,14 @@ def slots_of(method: Method, arrays: Mapping[str, Array]) -> tuple[Slot, ...]:
     return tuple(Slot.create(name, array.shape, method) for name, array in arrays.items())
 
 
-def start(backend: Backend, method: Method, arrays: Mapping[str, Array]) -> State:
+def start(backend: Backend, method: Method, arrays: Mapping[str, Array], in_place: bool) -> State:
     """Check the parameters, and allocate their first state."""
     for name, array in arrays.items():
         guards.check_array(backend, array, name)
-    slots = slots_of(method, arrays)
-    devices = [backend.device(array) for array in arrays.values()]
-    guards.check_capacity(backend, [method], slots, devices)
-    return regroup(backend, [method], State(slots), dict(enumerate(devices)))
+    state = State(slots_of(method, arrays))
+    capacity.check(backend, [method], state.slots, list(arrays.values()), in_place)
+    restack(state, backend, [method], dict(enumerate(map(backend.device, arrays.values()))))
+    return state
 
 
 def _backend_of(arrays: Mapping[str, Array]) -> Backend:

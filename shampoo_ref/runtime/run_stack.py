@@ -1,12 +1,13 @@
 """Run a method's stages on one stack, and hold each stage to its contract."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend.aliases import Array, Entries
 
 _STAGES_THAT_SET_THEIR_NAMESAKE = ("direction", "update")
-_OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory")
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
 
 # What each stage has returned, in the order in which they ran.
 Trace = dict[str, Entries]
@@ -18,6 +19,10 @@ class StageError(RuntimeError):
 
 def blame(method: Method, stage: str, problem: str) -> StageError:
     return StageError(f"the {stage!r} stage of {type(method).__name__} {problem}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(s in str(error).lower() for s in _OUT_OF_MEMORY)
 
 
 def initialize(method: Method, step: Step) -> Entries:
@@ -38,17 +43,31 @@ def initialize(method: Method, step: Step) -> Entries:
 
 
 def advance(
-    method: Method, step: Step, state: Entries, trace: Trace | None = None
+    method: Method,
+    step: Step,
+    state: Entries,
+    trace: Trace | None = None,
+    may_refresh: bool = True,
+    store: Callable[[Entries], None] | None = None,
 ) -> tuple[Array, Entries]:
-    """The update of a stack, and its next state. An empty `trace` is filled on the way."""
+    """The update of a stack, and its next state. An empty `trace` is filled on the way.
+
+    A compiled program that runs only between refreshes says so, and then has no `roots` stage.
+    `store` sees each stage's result, and may put other arrays with the same values in it.
+    """
     method, trace = method.delegate(step.shape), {} if trace is None else trace
     entries = dict(state)
     for stage in method.order:
-        due = _is_due(method, step) if stage == "roots" else True
+        due = may_refresh and _is_due(method, step) if stage == "roots" else True
+        if due is False:
+            continue
         if due is True:
-            entries |= _run(method, stage, step, state, entries, trace)
-        elif due is not False:
-            entries |= _run_roots_if(due, method, step, state, entries, trace)
+            result = _run(method, stage, step, state, entries, trace)
+        else:
+            result = _run_roots_if(due, method, step, state, entries, trace)
+        if store:
+            store(result)
+        entries |= result
     if "update" not in entries:
         raise blame(method, "update", f"never runs, since the order is {method.order}")
     return entries["update"], {name: step.backend.contiguous(entries[name]) for name in state}
@@ -109,7 +128,7 @@ def _is_other_float(step: Step, array: Array) -> bool:
 
 def _report(method: Method, stage: str, error: Exception, trace: Trace) -> NoReturn:
     """Name the stage. The fault may lie in what it was given, so list that too."""
-    if isinstance(error, MemoryError) or any(s in str(error).lower() for s in _OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         raise error  # Callers retry on their framework's own error.
     failure = blame(method, stage, f"failed with {type(error).__name__}: {error}")
     for earlier, result in trace.items():

@@ -1,174 +1,150 @@
-"""One step over all parameters, for eager backends. It is all or nothing, and mutates nothing."""
+"""One step over all the parameters, for every eager backend. It is all or nothing.
 
-import dataclasses
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+Nothing is written until nothing can be refused. A stack that the screen vouches for is computed
+only then, and written in place at once. Any other is staged: computed and checked beforehand.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Array, Entries
-from shampoo_ref.runtime import guards
-from shampoo_ref.runtime import run_stack as pipeline
+from shampoo_ref.runtime import capacity, guards, screen
 from shampoo_ref.runtime.balance import flops
-from shampoo_ref.runtime.blocks import by_region, gather
-from shampoo_ref.runtime.layout import Layout, Stack
-from shampoo_ref.runtime.state import Cohort, State, regroup
-
-Advance = Callable[[Method, Step, Entries], tuple[Array, Entries]]
-
-
-class Fault(NamedTuple):
-    """A parameter, and its first entry that is not finite."""
-
-    member: int
-    entry: str
-
-
-class Staged(NamedTuple):
-    """A step that is computed but not yet taken. If it has a fault, it must not be."""
-
-    state: State
-    regions: dict[int, list[Array]]  # Each moving parameter's update, as `by_region` gives it.
-    fault: Fault | None
-
-
-class _Task(NamedTuple):
-    """One stack, and the whole arrays of its cohort."""
-
-    method: Method
-    layout: Layout
-    stack: Stack
-    entries: Entries
-    k: int
-    params: Sequence[Array]
-    grads: Sequence[Array]
+from shampoo_ref.runtime.blocks import gather, scatter
+from shampoo_ref.runtime.model import Model
+from shampoo_ref.runtime.run_stack import advance, is_out_of_memory
+from shampoo_ref.runtime.state import TORN, State, restack
 
 
 class _Result(NamedTuple):
     update: Array
     entries: Entries
-    checksum: Array  # Of every new array.
+    norms: dict[str, Array]  # Of the update, and of each entry that is new.
 
 
-def prepare(
-    backend: Backend,
-    methods: Sequence[Method],
-    state: State,
-    params: Sequence[Array],
-    grads: Sequence[Array | None],
-) -> State:
-    """Check the input, and return the same state, stacked for the parameters with a gradient."""
-    devices = {
-        member: guards.check_pair(backend, slot, params[member], grads[member])
-        for member, slot in enumerate(state.slots)
-        if grads[member] is not None
-    }
-    return regroup(backend, methods, state, devices)
+def take_step(methods: Sequence[Method], state: State, model: Model) -> None:
+    """Advance `state` and the model. Where they are the user's own, hold signals around this."""
+    state.require_whole()
+    step = _WholeStep(methods, state, model)
+    try:
+        devices = model.check()
+        with model.together():
+            step.prepare(devices)
+        step.commit()
+    except Exception as error:
+        if state.torn:
+            if is_out_of_memory(error):
+                raise MemoryError(f"memory ran out during the step, so {TORN}") from error
+            raise RuntimeError(f"the step failed part of the way through, so {TORN}") from error
+        skips = all(method.on_nonfinite == "skip" for method in methods)
+        if not (skips and isinstance(error, guards.BadStepError)):
+            raise
+        state.skipped_steps += 1
 
 
-def step(
-    backend: Backend,
-    methods: Sequence[Method],
-    state: State,
-    params: Sequence[Array],
-    grads: Sequence[Array | None],
-    advance: Advance = pipeline.advance,
-) -> tuple[dict[int, list[Array]], State]:
-    """From a prepared state: each moving parameter's update, to `assemble`, and the next state."""
-    staged = stage(backend, methods, state, params, grads, advance)
-    if staged.fault is None:
-        return staged.regions, staged.state
-    member, entry = staged.fault
-    slot, arrays = state.slots[member], (params[member], grads[member])
-    with backend.on_device(backend.device(params[member])):
-        error = guards.nonfinite_error(backend, methods[slot.group], slot.name, *arrays, entry)
-    return {}, refuse(methods, state, error)
+class _WholeStep:
+    """A stack is known by its place in the state, so that nothing here keeps old entries alive."""
 
+    def __init__(self, methods: Sequence[Method], state: State, model: Model) -> None:
+        self.methods, self.state, self.model, self.backend = methods, state, model, model.backend
+        self.staged: dict[int, _Result] = {}
+        self.is_large = False
 
-def refuse(methods: Sequence[Method], state: State, error: Exception) -> State:
-    """Raise the error, or count the step as skipped if every group asks for that."""
-    if any(method.on_nonfinite == "raise" for method in methods):
-        raise error
-    return dataclasses.replace(state, skipped_steps=state.skipped_steps + 1)
+    def prepare(self, devices: Mapping[int, Any]) -> None:
+        """All that can refuse the step."""
+        state, model = self.state, self.model
+        restack(state, self.backend, self.methods, devices)
+        self.is_large = model.in_place and state.is_large
+        if self.is_large:
+            model.expect_early_updates()
+        for device, numbers in self._by_device():
+            staged = (
+                screen.unvouched(self.methods, state, model, numbers) if self.is_large else numbers
+            )
+            results = self._checked(staged, self._map(self._compute, staged, device))
+            self.staged.update(zip(staged, results, strict=True))
+            if self.is_large:
+                capacity.reserve(self.backend, state, set(numbers) - set(staged), device)
 
+    def commit(self) -> None:
+        state, model = self.state, self.model
+        with model.together(needed=self.is_large):
+            for device, numbers in self._by_device():
+                if self.is_large:
+                    self._map(self._write, numbers, device)
+                else:
+                    for number in numbers:
+                        self._write(number)
+        state.torn = model.in_place
+        model.finish()
+        for member in state.devices:
+            state.steps[member] += 1
+        state.torn = False
 
-def stage(
-    backend: Backend,
-    methods: Sequence[Method],
-    state: State,
-    params: Sequence[Array],
-    grads: Sequence[Array | None],
-    advance: Advance = pipeline.advance,
-) -> Staged:
-    """Compute the step from a prepared state, with one read back to the host per device."""
-    advanced: list[Cohort] = []
-    regions: dict[int, list[Array]] = {}
-    for cohorts in _by_device(state.cohorts):
-        with backend.scope(), backend.on_device(cohorts[0].device):
-            tasks = [
-                _tasks(methods[state.slots[c.members[0]].group], c, params, grads) for c in cohorts
-            ]
-            results = _run_all(backend, advance, tasks, cohorts[0].device)
-            total = sum(result.checksum for of_cohort in results for result in of_cohort)
-            suspect = not math.isfinite(backend.read(total))
-            for cohort, of_cohort in zip(cohorts, results, strict=True):
-                if suspect and (fault := _find_fault(backend, cohort, of_cohort)):
-                    return Staged(state, {}, fault)
-                updates = by_region(backend, cohort.layout, [result.update for result in of_cohort])
-                regions.update(
-                    pair for pair in zip(cohort.members, updates, strict=True) if pair[1]
-                )
-                stacks = tuple(result.entries for result in of_cohort)
-                advanced.append(cohort._replace(steps=cohort.steps + 1, stacks=stacks))
-    next_state = State(state.slots, tuple(advanced), state.loose, state.skipped_steps)
-    return Staged(next_state, regions, None)
+    def _write(self, number: int) -> None:
+        if number in self.staged:
+            update, entries, norms = self.staged.pop(number)
+        else:
+            ((update, entries, norms),) = self._checked([number], [self._compute(number, True)])
+        held = self.state.stacks[number]
+        self.state.torn = self.model.in_place
+        self.state.stacks[number] = held._replace(entries=entries, norms={**held.norms, **norms})
+        for piece, rows in scatter(self.backend, held.stack, update):
+            self.model.receive(piece, rows)
 
-
-def _by_device(cohorts: Sequence[Cohort]) -> Iterator[list[Cohort]]:
-    while cohorts:
-        device = cohorts[0].device
-        yield [cohort for cohort in cohorts if cohort.device == device]
-        cohorts = [cohort for cohort in cohorts if cohort.device != device]
-
-
-def _tasks(
-    method: Method, cohort: Cohort, params: Sequence[Array], grads: Sequence[Array]
-) -> list[_Task]:
-    params, grads = ([of[member] for member in cohort.members] for of in (params, grads))
-    return [
-        _Task(method, cohort.layout, stack, entries, cohort.steps + 1, params, grads)
-        for stack, entries in zip(cohort.layout.stacks, cohort.stacks, strict=True)
-    ]
-
-
-def _run_all(
-    backend: Backend, advance: Advance, tasks: list[list[_Task]], device: object
-) -> list[list[_Result]]:
-    """The tasks of all cohorts go to the backend at once, so that it can keep its threads busy."""
-
-    def run(task: _Task) -> _Result:
-        method, layout, stack, old, k, params, grads = task
+    def _compute(self, number: int, in_place: bool = False) -> _Result:
+        backend, (stack, device, old, _) = self.backend, self.state.stacks[number]
+        method, k = self._method_and_k(number)
         dtype = getattr(backend.xp, method.state_dtype)
-        grad = gather(backend, layout, stack, grads, dtype)
-        param = gather(backend, layout, stack, params, dtype) if method.needs_params else None
-        context = Step(backend, stack.blocks, stack.block, dtype, device, k, grad, param)
-        update, entries = advance(method, context, old)
-        changed = [array for name, array in entries.items() if array is not old[name]]
-        return _Result(update, entries, backend.checksum([update, *changed]))
+        grad = gather(backend, stack, self.model.grads, dtype)
+        param = gather(backend, stack, self.model.params, dtype) if method.needs_params else None
+        if not screen.has_ceiling(method, stack.block):  # A variant may keep either as its state.
+            grad, param = (None if x is None else backend.move(x, device) for x in (grad, param))
+        step = Step(backend, stack.blocks, stack.block, dtype, device, k, grad, param)
+        norms = {}
 
-    flat = [task for of_cohort in tasks for task in of_cohort]
-    costs = [t.stack.blocks * flops(t.method, t.stack.block, t.method.refreshes(t.k)) for t in flat]
-    results = iter(backend.map(run, flat, costs, device))
-    return [[next(results) for _ in of_cohort] for of_cohort in tasks]
+        def store(result: Entries) -> None:
+            """Keeping the new arrays in place of the old would leave the heap full of holes."""
+            for name, array in result.items():
+                if name in old and array is not old[name]:
+                    norms[name] = backend.magnitude(array)
+                    if in_place:
+                        self.state.torn = True
+                        old[name][...] = array
+                        result[name] = old[name]
 
+        update, entries = advance(method, step, old, store=store)
+        return _Result(update, entries, norms | {"update": backend.magnitude(update)})
 
-def _find_fault(backend: Backend, cohort: Cohort, results: Sequence[_Result]) -> Fault | None:
-    """None if only a checksum overflowed."""
-    for stack, result in zip(cohort.layout.stacks, results, strict=True):
-        for name, array in (result.entries | {"update": result.update}).items():
-            parts = backend.split(array, [piece.blocks for piece in stack.pieces])
-            for piece, part in zip(stack.pieces, parts, strict=True):
-                if not guards.is_finite(backend, part):
-                    return Fault(cohort.members[piece.member], name)
-    return None
+    def _checked(self, numbers: Sequence[int], results: Sequence[_Result]) -> list[_Result]:
+        """The results with their norms on the host, from one read. Most need no closer look."""
+        read = iter(self.backend.read([x for result in results for x in result.norms.values()]))
+        for number, (update, entries, norms) in zip(numbers, results, strict=True):
+            norms.update(zip(list(norms), read, strict=False))
+            stack = self.state.stacks[number].stack
+            if not screen.is_plainly_sound(self.model, stack, norms):
+                method, _ = self._method_and_k(number)
+                screen.examine(method, self.model, stack, entries | {"update": update})
+        return list(results)
+
+    def _map(self, function: Callable[[int], Any], numbers: list[int], device: Any) -> list[Any]:
+        costs = []
+        for number in numbers:
+            (method, k), stack = self._method_and_k(number), self.state.stacks[number].stack
+            costs.append(stack.blocks * flops(method, stack.block, method.refreshes(k)))
+        return self.backend.map(function, numbers, costs, device)
+
+    def _method_and_k(self, number: int) -> tuple[Method, int]:
+        member = self.state.stacks[number].stack.pieces[0].member
+        return self.methods[self.state.slots[member].group], self.state.steps[member] + 1
+
+    def _by_device(self) -> Iterator[tuple[Any, list[int]]]:
+        """Each device with its stacks. The loop's body runs in the step's scope, on that device."""
+        devices = [held.device for held in self.state.stacks]
+        numbers = list(range(len(devices)))
+        while numbers:
+            device = devices[numbers[0]]
+            with self.backend.scope(), self.backend.on_device(device):
+                yield device, [number for number in numbers if devices[number] == device]
+            numbers = [number for number in numbers if devices[number] != device]

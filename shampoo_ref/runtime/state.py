@@ -1,37 +1,29 @@
-"""An optimizer's state. It stays stacked between steps, and comes apart per parameter on demand."""
+"""An optimizer's state. It stays stacked between steps, and comes apart per parameter on demand.
+
+Arrays move one stack or one region at a time, and the state is whole after each move. So no move
+needs much memory, or loses anything if it fails.
+"""
 
 import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.backend.aliases import Entries, Shape
+from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime.balance import flops
-from shampoo_ref.runtime.blocks import concat
-from shampoo_ref.runtime.layout import Layout, Share, Tiling, block_entries, plan, tile, whole_share
+from shampoo_ref.runtime.layout import Slot, Stack, block_entries, plan
 from shampoo_ref.runtime.run_stack import initialize
 
-
-class Slot(NamedTuple):
-    """What is fixed about a parameter. `group` picks its method."""
-
-    name: str
-    group: int
-    tiling: Tiling
-    share: Share
-
-    @classmethod
-    def create(cls, name: str, shape: Shape, method: Method, group: int = 0) -> "Slot":
-        tiling = tile(tuple(shape), method.merge, method.block_size)
-        return cls(name, group, tiling, whole_share(tiling))
-
-    def whole(self) -> "Slot":
-        """The slot of a process that holds every block."""
-        return self._replace(share=whole_share(self.tiling))
+TORN = (
+    "some parameters and their state have taken the step, and others have not. Restore the "
+    "parameters and the optimizer from a checkpoint"
+)
 
 
 class ParameterState(NamedTuple):
@@ -41,24 +33,47 @@ class ParameterState(NamedTuple):
     regions: tuple[Entries, ...]
 
 
-class Cohort(NamedTuple):
-    """Parameters that share stacks, since they share a group, a device and a step count."""
-
-    members: tuple[int, ...]
-    steps: int
+class StackState(NamedTuple):
+    stack: Stack
     device: Any
-    layout: Layout
-    stacks: tuple[Entries, ...]
+    entries: Entries
+    norms: Mapping[str, float]  # Of those entries that have been measured.
 
 
-@dataclasses.dataclass(frozen=True)
+# Blocks that lie side by side: how many, and their entries.
+Run = tuple[int, Entries]
+
+
+@dataclasses.dataclass
 class State:
-    """A parameter is in one cohort, or in `loose`, or else has no state yet."""
+    """A region's first blocks are in `stacks`, the next are `loose`, and any others are new.
+
+    A parameter is known by its place among the `slots`, and is in `steps` once it has state.
+    """
 
     slots: tuple[Slot, ...]
-    cohorts: tuple[Cohort, ...] = ()
-    loose: Mapping[int, ParameterState] = dataclasses.field(default_factory=dict)
+    steps: dict[int, int] = dataclasses.field(default_factory=dict)
+    stacks: list[StackState] = dataclasses.field(default_factory=list)
+    loose: dict[tuple[int, int], list[Run]] = dataclasses.field(default_factory=dict)
+    devices: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # Of those all stacked.
     skipped_steps: int = 0
+    torn: bool = False
+    is_large: bool = False  # Whether those stacked are worth screening. Every process agrees.
+
+    def copy(self) -> "State":
+        """One that a step can change without changing this. They share their arrays."""
+        return dataclasses.replace(
+            self, steps=dict(self.steps), stacks=list(self.stacks), loose=dict(self.loose)
+        )
+
+    def put(self, member: int, held: ParameterState) -> None:
+        self.steps[member] = held.steps
+        for number, blocks in enumerate(self.slots[member].share):
+            self.loose[member, number] = [(len(blocks), held.regions[number])]
+
+    def require_whole(self) -> None:
+        if self.torn:
+            raise RuntimeError(f"an earlier step failed part of the way through, so {TORN}")
 
 
 def initial_entries(
@@ -68,114 +83,140 @@ def initial_entries(
     return initialize(method, Step(backend, blocks, shape, dtype, device))
 
 
+def template(method: Method, block: Shape) -> Entries:
+    """The state of no blocks: NumPy arrays that have its shapes, but take no memory."""
+    return initial_entries(Backend(np), method, 0, block, "cpu")
+
+
 def templates(method: Method, slot: Slot) -> list[Entries]:
-    """Each region's state for no blocks: NumPy arrays that have its shapes but take no memory."""
-    backend = Backend(np)
     try:
-        return [initial_entries(backend, method, 0, r.block, "cpu") for r in slot.tiling.regions]
+        return [template(method, region.block) for region in slot.tiling.regions]
     except ValueError as error:
         raise ValueError(f"parameter {slot.name!r}: {error}") from None
 
 
-def initial_state(backend: Backend, method: Method, slot: Slot, device: Any) -> ParameterState:
-    templates(method, slot)  # The method may refuse the parameter.
-    regions = zip(slot.tiling.regions, slot.share, strict=True)
-    return ParameterState(
-        0,
-        tuple(initial_entries(backend, method, len(held), r.block, device) for r, held in regions),
-    )
+def most_blocks(backend: Backend, method: Method, device: Any, block: Shape, blocks: int) -> float:
+    """How many of these equal blocks one stack should hold."""
+    each = block_entries(block, template(method, block))
+    return backend.stack_entries(device, blocks * each, blocks * flops(method, block)) / each
 
 
-def unstack(backend: Backend, state: State) -> dict[int, ParameterState]:
-    """The state of each parameter that has any."""
-    found = dict(state.loose)
-    for cohort in state.cohorts:
-        found.update(unstack_cohort(backend, cohort))
-    return found
+def unstack(state: State, backend: Backend, kept: Iterable[int] = ()) -> None:
+    """Make every parameter but the `kept` ones loose. Its runs are views of the old stacks."""
+    devices, loose = {member: state.devices[member] for member in kept}, dict(state.loose)
+    for held in reversed(state.stacks):
+        pieces = held.stack.pieces
+        if pieces[0].member not in devices:
+            runs = _split(backend, held.entries, [piece.blocks for piece in pieces])
+            for piece, run in zip(reversed(pieces), reversed(runs), strict=True):
+                key = piece.member, piece.region
+                loose[key] = [run, *loose.get(key, ())]
+    stacks = [held for held in state.stacks if held.stack.pieces[0].member in devices]
+    state.stacks, state.loose, state.devices = stacks, loose, devices
 
 
-def unstack_cohort(backend: Backend, cohort: Cohort) -> dict[int, ParameterState]:
-    parts: list[list[dict[str, list[Array]]]] = [
-        [defaultdict(list) for _ in tiling.regions] for tiling in cohort.layout.tilings
-    ]
-    for stack, entries in zip(cohort.layout.stacks, cohort.stacks, strict=True):
-        for name, array in entries.items():
-            split = backend.split(array, [piece.blocks for piece in stack.pieces])
-            for piece, part in zip(stack.pieces, split, strict=True):
-                parts[piece.member][piece.region][name].append(part)
-    # concat copies even a lone part, so no parameter keeps its old stack alive.
-    return {
-        member: ParameterState(
-            cohort.steps,
-            tuple({name: backend.xp.concat(p) for name, p in region.items()} for region in regions),
-        )
-        for member, regions in zip(cohort.members, parts, strict=True)
-    }
+def collect(
+    state: State, backend: Backend, method: Method, member: int, device: Any
+) -> ParameterState:
+    """A loose parameter's state on `device`, in arrays of its own, which keep no stack alive."""
+    slot, regions = state.slots[member], []
+    for number, (region, blocks) in enumerate(zip(slot.tiling.regions, slot.share, strict=True)):
+        wanted = [((member, number), len(blocks))]
+        regions.append(_take(state, backend, method, region.block, wanted, device))
+        state.loose[member, number] = [(len(blocks), regions[-1])]
+    return ParameterState(state.steps.setdefault(member, 0), tuple(regions))
 
 
-def stack_states(
-    backend: Backend, layout: Layout, states: Sequence[ParameterState], device: Any
-) -> tuple[Entries, ...]:
-    """The entries of the layout's stacks: fresh copies, on `device`."""
-    stacks = []
-    for stack in layout.stacks:
-        parts: dict[str, list[Array]] = defaultdict(list)
-        for piece in stack.pieces:
-            held = slice(piece.offset, piece.offset + piece.blocks)
-            for name, array in states[piece.member].regions[piece.region].items():
-                parts[name].append(backend.move(array[held, ...], device))
-        stacks.append({n: backend.contiguous(concat(backend.xp, p)) for n, p in parts.items()})
-    return tuple(stacks)
-
-
-def regroup(
-    backend: Backend, methods: Sequence[Method], state: State, devices: Mapping[int, Any]
-) -> State:
+def restack(
+    state: State, backend: Backend, methods: Sequence[Method], devices: Mapping[int, Any]
+) -> None:
     """Stack the parameters in `devices`, and only those, each on its device.
 
-    The cohorts depend on nothing but the arguments' values, so a resumed run forms the same
-    stacks as an unbroken one, and rounds in the same way.
+    Those with one group, step count and device share stacks. Nothing else decides, so a resumed
+    run forms the same stacks as an unbroken one, and rounds in the same way.
     """
-    if _is_grouped(state, devices):
-        return state
-    steps = {member: saved.steps for member, saved in state.loose.items()}
-    for cohort in state.cohorts:
-        steps.update(dict.fromkeys(cohort.members, cohort.steps))
-    wanted = defaultdict(list)
+    before = state.devices
+    if devices == before:
+        return
+    entries = sum(_entries(methods[state.slots[m].group], state.slots[m]) for m in devices)
+    standing, wanted = _alike(state, before), _alike(state, devices)
+    kept = [m for key, alike in wanted.items() if standing.get(key) == alike for m in alike]
+    unstack(state, backend, kept)
+    for member in before.keys() - devices.keys():
+        collect(state, backend, methods[state.slots[member].group], member, before[member])
+    try:
+        for members in wanted.values():
+            if members[0] not in state.devices:
+                method = methods[state.slots[members[0]].group]
+                _form_stacks(state, backend, method, members, devices[members[0]])
+    except BaseException:
+        unstack(state, backend, kept)
+        raise
+    state.devices = devices
+    state.is_large = any(entries > backend.small_model(device) for device in devices.values())
+
+
+def _entries(method: Method, slot: Slot) -> int:
+    """Of the whole parameter, which the method may refuse."""
+    regions = zip(slot.tiling.regions, templates(method, slot), strict=True)
+    return sum(region.blocks * block_entries(region.block, entries) for region, entries in regions)
+
+
+def _alike(state: State, devices: Mapping[int, Any]) -> dict[Any, list[int]]:
+    alike = defaultdict(list)
     for member, device in devices.items():  # repr, since some devices cannot be hashed.
-        wanted[state.slots[member].group, steps.get(member, 0), repr(device)].append(member)
-    cohorts: dict[tuple[int, ...], Cohort | None] = dict.fromkeys(map(tuple, wanted.values()))
-
-    loose = dict(state.loose)
-    for cohort in state.cohorts:
-        if cohort.members in cohorts and cohort.device == devices[cohort.members[0]]:
-            cohorts[cohort.members] = cohort
-        else:
-            loose.update(unstack_cohort(backend, cohort))
-
-    def form(members: tuple[int, ...]) -> Cohort:
-        slots, device = [state.slots[member] for member in members], devices[members[0]]
-        tilings, shares = [slot.tiling for slot in slots], [slot.share for slot in slots]
-        method = methods[slots[0].group]
-
-        def stack_entries(block: Shape, blocks: int) -> float:
-            work = blocks * flops(method, block)
-            return backend.stack_entries(device, blocks * block_entries(block), work)
-
-        layout = plan(tilings, shares, stack_entries)
-        states = [
-            loose.pop(member) if member in loose else initial_state(backend, method, slot, device)
-            for member, slot in zip(members, slots, strict=True)
-        ]
-        stacks = stack_states(backend, layout, states, device)
-        return Cohort(members, states[0].steps, device, layout, stacks)
-
-    formed = tuple(cohort or form(members) for members, cohort in cohorts.items())
-    return State(state.slots, formed, loose, state.skipped_steps)
+        alike[state.slots[member].group, state.steps.get(member, 0), repr(device)].append(member)
+    return alike
 
 
-def _is_grouped(state: State, devices: Mapping[int, Any]) -> bool:
-    """Whether the last step's cohorts still stand, as they do on nearly every step."""
-    return devices == {
-        member: cohort.device for cohort in state.cohorts for member in cohort.members
-    }
+def _form_stacks(
+    state: State, backend: Backend, method: Method, members: list[int], device: Any
+) -> None:
+    state.steps = dict.fromkeys(members, 0) | state.steps
+    most = functools.partial(most_blocks, backend, method, device)
+    for stack in plan({member: state.slots[member] for member in members}, most):
+        entries = take_stack(state, backend, method, stack, device)
+        state.stacks.append(StackState(stack, device, entries, {}))
+
+
+def take_stack(
+    state: State, backend: Backend, method: Method, stack: Stack, device: Any
+) -> Entries:
+    wanted = [((piece.member, piece.region), piece.blocks) for piece in stack.pieces]
+    return _take(state, backend, method, stack.block, wanted, device)
+
+
+def _take(
+    state: State,
+    backend: Backend,
+    method: Method,
+    block: Shape,
+    wanted: Sequence[tuple[tuple[int, int], int]],
+    device: Any,
+) -> Entries:
+    """Remove the `wanted` number of loose blocks from each region, and return one copy of them."""
+    left = {key: list(state.loose.get(key, ())) for key, _ in wanted}
+    with backend.on_device(device):
+        if not any(left.values()):
+            return initial_entries(backend, method, sum(n for _, n in wanted), block, device)
+        parts = []
+        for key, count in wanted:
+            while left[key] and left[key][0][0] <= count:
+                blocks, entries = left[key].pop(0)
+                parts.append(entries)
+                count -= blocks
+            if count and left[key]:
+                blocks, entries = left[key][0]
+                (_, entries), left[key][0] = _split(backend, entries, [count, blocks - count])
+                parts.append(entries)
+            elif count:
+                parts.append(initial_entries(backend, method, count, block, device))
+        moved = {name: [backend.move(part[name], device) for part in parts] for name in parts[0]}
+        joined = {name: backend.contiguous(concat(backend.xp, of)) for name, of in moved.items()}
+    state.loose.update(left)
+    return joined
+
+
+def _split(backend: Backend, entries: Entries, counts: Sequence[int]) -> list[Run]:
+    parts = {name: backend.split(array, counts) for name, array in entries.items()}
+    return [(count, {name: parts[name][at] for name in parts}) for at, count in enumerate(counts)]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend.aliases import Shape
-from shampoo_ref.runtime.state import Slot, templates
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.state import templates
 
 
 class ParameterSummary(NamedTuple):

@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from shampoo_ref.algorithms.classic_shampoo import Shampoo
 from shampoo_ref.algorithms.declarations import DECAY, NON_NEGATIVE, NONE, sequence_of
-from shampoo_ref.algorithms.shampoo import AdamWShampoo, Shampoo
+from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.backend.aliases import Array, Shape, Tree
 from shampoo_ref.runtime.checkpoint import Checkpoint, SavedParameter, check_entries
-from shampoo_ref.runtime.layout import merged_shape
-from shampoo_ref.runtime.state import ParameterState, Slot
+from shampoo_ref.runtime.layout import Slot, merged_shape
+from shampoo_ref.runtime.state import ParameterState
 from shampoo_ref.runtime.tree import named_leaves
 from shampoo_ref.theory.arguments import HOST, checked, on_host
 from shampoo_ref.theory.geometry import Block, angle, read_blocks
 
-_SHAMPOOS = {method.__name__: method for method in (Shampoo, AdamWShampoo)}
+_SHAMPOOS: dict[str, type[Shampoo | AdamWShampoo]] = {
+    method.__name__: method for method in (Shampoo, AdamWShampoo)
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +109,7 @@ def _fitting(what: str, array: Array, shape: Shape) -> Array:
     return array
 
 
-def _method(name: str, saved: SavedParameter, betas: Any) -> Shampoo:
+def _method(name: str, saved: SavedParameter, betas: Any) -> Shampoo | AdamWShampoo:
     """The method that wrote `saved`."""
     options = dict(saved.options)
     if saved.algorithm == AdamWShampoo.__name__:

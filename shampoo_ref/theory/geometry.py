@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shampoo_ref.algorithms.classic_shampoo import Shampoo
 from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.relatives.muon import Muon
-from shampoo_ref.algorithms.shampoo import AdamWShampoo, Shampoo
+from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
 from shampoo_ref.backend.aliases import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, mode_product
 from shampoo_ref.linalg.roots import ridge
 from shampoo_ref.runtime.blocks import gather
-from shampoo_ref.runtime.layout import Region, plan
-from shampoo_ref.runtime.state import ParameterState, Slot
+from shampoo_ref.runtime.layout import Region, Slot, plan
+from shampoo_ref.runtime.state import ParameterState
 from shampoo_ref.theory.arguments import HOST
 
 
@@ -41,7 +42,7 @@ class Block:
     direction: Array | None
     muon: Array | None
     _roots: dict[int, Array] = dataclasses.field(repr=False)
-    _method: Shampoo = dataclasses.field(repr=False)
+    _method: Shampoo | AdamWShampoo = dataclasses.field(repr=False)
 
     @property
     def ridge_active(self) -> bool:
@@ -100,11 +101,11 @@ class Block:
 
 
 def read_blocks(
-    method: Shampoo, slot: Slot, state: ParameterState, grad: Array | None
+    method: Shampoo | AdamWShampoo, slot: Slot, state: ParameterState, grad: Array | None
 ) -> Iterator[Block]:
-    layout, dtype = plan([slot.tiling], [slot.share]), np.dtype(method.state_dtype)
-    for region, stack, saved in zip(slot.tiling.regions, layout.stacks, state.regions, strict=True):
-        grads = None if grad is None else gather(HOST, layout, stack, [grad], dtype)
+    stacks, dtype = plan({0: slot}), np.dtype(method.state_dtype)
+    for region, stack, saved in zip(slot.tiling.regions, stacks, state.regions, strict=True):
+        grads = None if grad is None else gather(HOST, stack, [grad], dtype)
         step = Step(HOST, stack.blocks, stack.block, dtype, "cpu", state.steps, grads)
         axes = method.axis_exponents(step.shape)
         factors = {axis: method.estimate(step, saved[f"factor{axis}"]) for axis in axes}
@@ -136,7 +137,7 @@ def angle(these: Sequence[Array], those: Sequence[Array]) -> float:
     return math.degrees(2 * math.atan2(np.linalg.norm(one - other), np.linalg.norm(one + other)))
 
 
-def _repeat_step(method: Shampoo, step: Step, saved: Entries) -> Entries:
+def _repeat_step(method: Shampoo | AdamWShampoo, step: Step, saved: Entries) -> Entries:
     """The method's own stages after `statistics`, whose results are the saved state."""
     entries = saved | {"signal": _signal(method, step, saved)}
     if not method.keeps_roots:
@@ -147,15 +148,8 @@ def _repeat_step(method: Shampoo, step: Step, saved: Entries) -> Entries:
     return entries | {"muon": muon.direction(step, entries)["direction"]}
 
 
-def _signal(method: Shampoo, step: Step, saved: Entries) -> Array:
-    if not isinstance(method, AdamWShampoo):
-        return step.grad
-    signal, theta = saved["momentum"], method.betas[0]
-    if method.nesterov:
-        signal = HOST.blend(signal, theta, step.grad, 1 - theta)
-    if method.bias_correction or method.diagonal:
-        signal = step.debias(signal, theta, ahead=int(method.nesterov))
-    return signal
+def _signal(method: Shampoo | AdamWShampoo, step: Step, saved: Entries) -> Array:
+    return method.signal(step, saved["momentum"]) if isinstance(method, AdamWShampoo) else step.grad
 
 
 def _spectra(factors: Array) -> Array:

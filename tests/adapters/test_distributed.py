@@ -38,6 +38,12 @@ class TestEachWayOfDividing:
         expected = on_ranks.with_a_parameter_that_rests(None)
         assert_same_run(world(on_ranks.with_a_parameter_that_rests, layout), expected)
 
+    def test_a_large_model_is_screened_and_written_in_place(self, world, layout):
+        expected = on_ranks.train(None, "AdamWShampoo")
+        assert_same_run(world(on_ranks.screened, on_ranks.train, layout, "AdamWShampoo"), expected)
+        spoiled = on_ranks.spoil_one_rank, layout, "overflow", "skip"
+        assert_same_run([end for *_, end in world(on_ranks.screened, *spoiled)], expected)
+
     def test_a_portable_checkpoint_holds_every_block(self, world, layout):
         resumed = world(on_ranks.through_a_portable_checkpoint, layout)
         np.testing.assert_equal(resumed, world(on_ranks.train, layout, "AdamWShampoo"))
@@ -58,6 +64,12 @@ def test_an_error_on_one_rank_leaves_none_waiting(world):
     for rank, (message, before, after, *_) in enumerate(outcomes):
         assert ("'2.weight' must be a dense" if rank == 1 else "another rank") in message
         np.testing.assert_equal(after, before)
+
+
+def test_a_step_that_tears_on_one_rank_is_announced_on_all(world):
+    for first, second in world(on_ranks.screened, on_ranks.run_out_of_memory_on_one_rank):
+        assert "Restore the parameters" in first
+        assert "an earlier step failed" in second
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -1,4 +1,4 @@
-"""JAX's own habits, with the real libraries. NumPy's run, which the vectors check, is the guide."""
+"""JAX's own conventions, with the real libraries. The guide is NumPy's run."""
 
 import functools
 
@@ -233,3 +233,38 @@ def test_many_stacks_in_one_jit_do_not_deadlock():
     updates, _ = jax.jit(tx.update)(grads, tx.init(grads))
     # With no averaging, each block's update is orthogonal.
     assert all(np.sum(u**2) == pytest.approx(len(u), rel=1e-3) for u in updates.values())
+
+
+def test_a_failing_eigensolver_has_a_fallback(monkeypatch):
+    real = jnp.linalg.eigh
+    monkeypatch.setattr(jnp.linalg, "eigh", lambda *a, **k: [x * np.nan for x in real(*a, **k)])
+    # An eps that no other test has, so that the step is traced afresh.
+    params, state = train(adamw_shampoo(0.1, eps=0.0123, solver="eigh"))
+    assert state.skipped_steps == 0
+    assert_close(params, guide(eps=0.0123))
+
+
+def test_a_donated_step_needs_little_scratch():
+    shapes = {"embed": (20011, 256), "bias": (256,)} | {str(at): (256, 1024) for at in range(60)}
+    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+    recipe = {"graft": "adam", "refresh_every": 10, "block_size": 256, "solver": "eigh"}
+    tx = mixed(adamw_shampoo(weight_decay=0.1, **recipe), adamw_shampoo(diagonal=True))
+    carry = params, jax.eval_shape(tx.init, params)
+    compiled = jax.jit(stepper(tx), donate_argnums=0).lower(carry, params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.3 * tx.summary(params).state_bytes
+
+
+@pytest.mark.parametrize("spoiled", ["embed", "w", "bias"])
+def test_large_parts_of_a_mixed_model_skip_as_one(spoiled):
+    """Prime numbers of rows and blocks, so that the last part overlaps the one before it."""
+    shapes = {"embed": (4099, 128), "w": (64 * 97, 64), "bias": (3,)}
+    start, *gradients = draw(shapes, 4, dtype=np.float32)
+    options = {"block_size": 64, "refresh_every": 2, "weight_decay": 0.1, "eps": 1e-3}
+    skip = {"on_nonfinite": "skip"}
+    tx = mixed(adamw_shampoo(0.1, **options, **skip), adamw_shampoo(0.1, diagonal=True, **skip))
+    bad = gradients[0] | {spoiled: gradients[0][spoiled].copy()}
+    bad[spoiled].flat[-1] = np.inf
+    params, _ = train(tx, [gradients[0], bad, *gradients[1:]], (start, tx.init(start)))
+    for name, its in {"w": options, "embed": {"diagonal": True}}.items():
+        alone = NumPy("AdamWShampoo", {name: start[name]}, lr=0.1, **its)
+        assert_close(params, alone.step(*({name: grads[name]} for grads in gradients)))

@@ -73,8 +73,8 @@ def test_each_kind_of_mesh(devices, kind, ambient):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_stack_large_enough_for_a_program_between_refreshes(kind):
-    mesh, (start, *gradients) = mesh_of(2, kind=kind), draw({"w": (320, 192), "b": (4,)}, 5)
+def test_a_stack_large_enough_to_be_written_in_place(kind):
+    mesh, (start, *gradients) = mesh_of(2, kind=kind), draw({"w": (640, 576), "b": (4,)}, 5)
     options = supported("AdamWShampoo", **OPTIONS) | {"block_size": 64, "eps": 1.0}
     tx, params = adapter.adamw_shampoo(0.1, **options), shard(start, mesh)
     params, _ = train(tx, mesh, params, tx.init(params), gradients)

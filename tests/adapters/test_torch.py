@@ -1,4 +1,4 @@
-"""Torch's own habits, with the real library. NumPy's run, which the vectors check, is the guide."""
+"""Torch's own conventions, with the real library. The guide is NumPy's run."""
 
 import copy
 import io
@@ -230,6 +230,7 @@ def test_a_deep_copy_goes_on_alone(algorithm):
     assert_same(model, unbroken)
 
 
+@pytest.mark.without("Shampoo", "FullMatrixAdaGrad")  # They have no AdamW to compare.
 def test_tied_frozen_and_added_parameters_behave_as_in_adamw(algorithm):
     def run(optimizer_class, **options):
         torch.manual_seed(0)
@@ -245,8 +246,6 @@ def test_tied_frozen_and_added_parameters_behave_as_in_adamw(algorithm):
         model[0].bias.requires_grad_(True)
         return train(model, optimizer, range(2, 5))
 
-    if not supported(algorithm, betas=0):
-        pytest.skip("it has no AdamW to compare")
     options = {"betas": (0.9, 0.99), "weight_decay": 0.0}
     ours = run(
         getattr(adapter, algorithm),
@@ -321,9 +320,7 @@ def test_the_state_can_be_edited_and_keeps_what_wrappers_add():
     np.testing.assert_equal(run.step(GRADIENTS[2]).snapshot(), fresh.snapshot())
 
 
-def test_a_compiled_step_follows_a_schedule_without_recompiling(device):
-    from shampoo_ref.adapters.torch import compiled
-
+def test_a_compiled_step_is_the_eager_one(device):
     def run(wrap):
         param = nn.Parameter(torch.tensor(START["w"], device=device))
         options = {"refresh_every": 4, "start_step": 1, "graft": "adam", "bias_correction": True}
@@ -338,6 +335,4 @@ def test_a_compiled_step_follows_a_schedule_without_recompiling(device):
             step()
         return param.detach()
 
-    graphs = len(compiled._graphs)
-    torch.testing.assert_close(run(torch.compile), run(lambda step: step), rtol=1e-9, atol=0)
-    assert len(compiled._graphs) == graphs + 1
+    assert torch.equal(run(torch.compile), run(lambda step: step))

@@ -13,7 +13,7 @@ import shampoo_ref as sr
 from shampoo_ref.adapters import jax as sr_jax
 from shampoo_ref.adapters import torch as sr_torch
 from shampoo_ref.adapters.numpy import FullMatrixAdaGrad
-from tests.test_composite import primed, problem
+from tests.core.test_composite import primed, problem
 
 
 @pytest.mark.parametrize(

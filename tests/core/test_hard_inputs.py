@@ -1,5 +1,6 @@
 """Inputs that break other Shampoo libraries, through every interface and every optimizer."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import shampoo_ref as sr
 from shampoo_ref.theory import step_bound
 from tests.support.expected import exact_total
-from tests.support.interfaces import Jax, JaxJit, NumPy, draw, relative_error, supported
+from tests.support.interfaces import JaxJit, NumPy, draw, relative_error, supported
 
 # Most tests share these shapes and options, and so JAX's compiled steps.
 SHAPES = {"first": (4, 3), "second": (4, 3)}
@@ -140,9 +141,8 @@ def test_views_are_updated_in_place(algorithm):
     assert not base[:, 1::2].any()
 
 
+@pytest.mark.without("Core")  # The Array API has no float16.
 def test_float16_is_float64_rounded_once(interface, algorithm):
-    if interface.__name__ == "Core":
-        pytest.skip("the Array API has no float16")
     halves = [{n: g.astype(np.float16) for n, g in grads.items()} for grads in GRADIENTS[:2]]
     zeros = {name: array.astype(np.float16) for name, array in ZEROS.items()}
     steps = 2 if algorithm == "SOAP" else 1  # Its first step does not move.
@@ -151,9 +151,8 @@ def test_float16_is_float64_rounded_once(interface, algorithm):
     np.testing.assert_array_equal(run.values()["first"], expected.astype(np.float16), strict=True)
 
 
+@pytest.mark.without("Jax")  # In JAX, None is a difference of structure.
 def test_a_parameter_without_a_gradient_stands_still(interface, algorithm):
-    if not interface.takes_none:
-        pytest.skip("in JAX, None is a difference of structure")
     options = supported(algorithm, lr=1.0, weight_decay=0.1, bias_correction=True, refresh_every=2)
     run = interface(algorithm, ZEROS, **options)
     for grads in GRADIENTS:
@@ -186,9 +185,8 @@ def test_other_dtypes_are_refused_by_name(interface, algorithm, dtype, named):
     ],
     ids=["transposed", "broadcastable", "missing", "extra"],
 )
+@pytest.mark.without("Torch")  # A Torch gradient belongs to its parameter.
 def test_mismatched_gradients_are_refused_by_name(interface, algorithm, grads, named):
-    if "Torch" in interface.__name__:
-        pytest.skip("a Torch gradient belongs to its parameter")
     run = interface(algorithm, ZEROS, lr=1.0).step(GRADIENTS[0])
     before = run.snapshot()
     with pytest.raises(ValueError, match=named):
@@ -262,33 +260,58 @@ def test_neither_gradient_nor_momentum_is_overwritten(interface, options):
         np.testing.assert_allclose(momentum, share * given["w"], rtol=1e-15)
 
 
-@pytest.mark.parametrize("failures", [1, 1000], ids=["once", "always"])
+@pytest.mark.parametrize("broken", [["eigh"], ["eigh", "svd"]], ids=" and ".join)
 @pytest.mark.parametrize("kind", ["raises", "nan"])
-def test_a_failing_eigensolver(interface, monkeypatch, kind, failures):
-    if issubclass(interface, Jax):
-        pytest.skip("a compiled solver cannot raise, and its NaN is tested with a gradient's")
+@pytest.mark.without("Jax")  # test_jax.py breaks its compiled solver.
+def test_a_failing_eigensolver(interface, monkeypatch, kind, broken):
     import array_api_compat
-    import array_api_strict
 
     run = interface("AdamWShampoo", ZEROS, lr=1.0, solver="eigh").step(GRADIENTS[0])
-    before, xp = run.snapshot(), array_api_compat.array_namespace(run.params["first"])
-    linalg = array_api_strict.linalg if xp is array_api_strict else xp.linalg
-    real, calls = linalg.eigh, []
+    before, linalg = run.snapshot(), array_api_compat.array_namespace(run.params["first"]).linalg
+    calls = []
 
-    def flaky(matrices):
+    def fail(real, matrices):
         calls.append(matrices)
-        values, vectors = real(matrices)
-        if len(calls) > failures:
-            return values, vectors
         if kind == "raises":
             raise getattr(linalg, "LinAlgError", np.linalg.LinAlgError)("did not converge")
-        return values, vectors * np.nan
+        return [part * np.nan for part in real(matrices)]
 
-    monkeypatch.setattr(linalg, "eigh", flaky)
-    if failures == 1:
+    for name in broken:
+        monkeypatch.setattr(linalg, name, functools.partial(fail, getattr(linalg, name)))
+    if broken == ["eigh"]:
         assert_exact(run.step(GRADIENTS[1]), "AdamWShampoo", GRADIENTS[:2])
     else:
         with pytest.raises(sr.NonFiniteError, match=r"'first'.*solver"):
             run.step(GRADIENTS[1])
         np.testing.assert_equal(run.snapshot(), before)
-    assert len(calls) > 2
+    assert len(calls) == 2 * len(broken)
+
+
+@pytest.mark.parametrize("decay", [0.0, 1e-9])
+@pytest.mark.parametrize(("dtype", "lr"), [(np.float16, 2000.0), (np.float32, 1e37)])
+def test_a_step_that_would_overflow_a_parameter_is_refused(interface, algorithm, dtype, lr, decay):
+    if dtype is np.float16 and interface.__name__ == "Core":  # The Array API has no float16.
+        dtype, lr = np.float32, 1e36
+    params = {name: np.full(shape, np.finfo(dtype).max) for name, shape in SHAPES.items()}
+    params["first"] = params["first"] * 0
+    options = {"lr": lr, "weight_decay": decay / lr}
+    run = interface(algorithm, params, **options)
+    grads = {"first": np.zeros((4, 3), dtype), "second": -np.eye(4, 3, dtype=dtype)}
+    if algorithm == "SOAP":  # Its first step does not move.
+        run.step(grads)
+    before = run.snapshot()
+    with pytest.raises(sr.NonFiniteError, match="parameter 'second'"):
+        run.step(grads)
+    np.testing.assert_equal(run.snapshot(), before)
+
+
+@pytest.mark.without("Core")  # The Array API has no float16.
+def test_a_long_step_that_a_float16_parameter_can_take_is_taken(interface):
+    params, grads = {"w": np.full(1, 65504, np.float16)}, {"w": np.ones(1, np.float16)}
+    assert interface("Shampoo", params, lr=224.0).step(grads).values()["w"] == 65280
+
+
+def test_under_jit_a_step_that_would_overflow_float16_is_skipped():
+    params, grads = {"w": np.full(1, 65504, np.float16)}, {"w": -np.ones(1, np.float16)}
+    run = JaxJit("Shampoo", params, lr=200.0, on_nonfinite="skip").step(grads)
+    assert (run.values()["w"], run.state.count, run.state.skipped_steps) == (65504, 0, 1)

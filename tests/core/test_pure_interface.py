@@ -125,7 +125,7 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("layers", [1, 12])
 @pytest.mark.parametrize("options", [TRAINING, {"refresh_every": 3}, {"diagonal": True}], ids=str)
 @pytest.mark.parametrize("name", ["AdamWShampoo", "Shampoo", "SOAP", "KLShampoo", "Muon"])
-def test_a_step_between_refreshes_reads_one_number_back(name, options, layers, monkeypatch):
+def test_a_step_between_refreshes_reads_back_once(name, options, layers, monkeypatch):
     """Any other copy to the host raises on the meta device."""
     shapes = [(6, 4), (4,), (3, 2, 2)] * layers
     params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
@@ -135,11 +135,12 @@ def test_a_step_between_refreshes_reads_one_number_back(name, options, layers, m
         param.grad = torch.empty_like(param)
     for _ in range(4):
         optimizer.step()
-    monkeypatch.delattr(TorchBackend, "read")
+    together = []
+    monkeypatch.setattr(TorchBackend, "read", lambda _, x: together.append(x) or [0.0] * len(x))
     monkeypatch.delattr(TorchBackend, "holds")
     with HostReads() as reads:
         optimizer.step()
-    assert reads.count == 1
+    assert (len(together), reads.count) == (1, 0)
 
 
 def test_adagrad_runs_on_the_meta_device():

@@ -11,7 +11,7 @@ from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.ports import backends
 from shampoo_ref.conformance.vectors import load_vectors
 from shampoo_ref.linalg import iteration, polynomials
-from shampoo_ref.linalg.roots import inverse_root
+from shampoo_ref.linalg.solver_choice import inverse_root
 from tests.support.interfaces import NumPy, draw, relative_error
 
 
@@ -100,11 +100,11 @@ def test_rounding_stays_in_the_null_space_of_a_low_rank_factor(p, dtype):
 
 @pytest.mark.parametrize("p", range(2, 17, 2))
 def test_the_polynomials_keep_the_promises_that_the_proofs_rest_on(p):
-    lift, m = polynomials.lift(p), np.linspace(0, 2, 20001)
-    t = np.polyval(lift.coefficients[::-1], m - 1)
+    polynomial, m = polynomials.one_round(p), np.linspace(0, 2, 20001)
+    t = np.polyval(polynomial.coefficients[::-1], m - 1)
     assert t.min() > 0
-    assert (t**p).max() <= lift.growth * (1 + 1e-12)
-    assert abs(m * t**p - 1)[m >= lift.lowest].max() <= 1.01 * lift.ripple < 0.1
+    assert (t**p).max() <= polynomial.growth * (1 + 1e-12)
+    assert abs(m * t**p - 1)[m >= polynomial.lowest].max() <= 1.01 * polynomial.ripple < 0.1
     for radius in (0.05, 0.2, 0.5):
         e, ulp = np.linspace(-radius, radius, 1001), np.finfo(float).eps
         finish = np.polyval(polynomials.finish(p, radius, ulp)[::-1], e)

@@ -268,7 +268,7 @@ def test_the_relatives_use_only_the_public_interface():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.ImportFrom) and not node.module.startswith(relatives.__name__)
     }
-    assert imported == {"typing", "shampoo_ref.variants"}
+    assert imported == {"collections.abc", "typing", "shampoo_ref.variants"}
 
 
 def code_blocks():

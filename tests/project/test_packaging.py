@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tarfile
 import venv
 import zipfile
 from pathlib import Path
@@ -23,9 +24,16 @@ def call(*command, cwd):
 def checkout(tmp_path_factory):
     """A repository of the working tree's sources, so that building leaves nothing behind here."""
     folder = tmp_path_factory.mktemp("checkout")
-    for name in SOURCES:
+    for name in (*SOURCES, "tests", "docs", "examples", "benchmarks"):
         shutil.copytree(ROOT / name, folder / name, True, shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in (
+        "pyproject.toml",
+        "MANIFEST.in",
+        "Makefile",
+        "README.md",
+        "CHANGELOG.md",
+        "LICENSE",
+    ):
         shutil.copy(ROOT / name, folder)
     call("git", "init", cwd=folder)
     call("git", "add", ".", cwd=folder)
@@ -67,3 +75,28 @@ def test_check_passes_from_a_wheel_and_from_a_git_url(checkout, wheel, tmp_path)
         assert "shampoo_ref" in installed
         assert not installed & {"adapters", "conformance", "torch", "jax"}
         call(pip, "uninstall", "--yes", "shampoo-ref", cwd=tmp_path)
+
+
+def test_the_sdists_tests_run(checkout, wheel, tmp_path):
+    with tarfile.open(*checkout.glob("dist/*.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (folder,) = tmp_path.iterdir()
+    chosen = "links_lead or version_1 or a_step_is_pure"  # Every file is imported.
+    assert " passed" in call(sys.executable, "-m", "pytest", "-q", "-k", chosen, cwd=folder)
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
+def test_make_replaces_an_environment_that_another_python_left(tmp_path):
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    stale = tmp_path / ".venv"
+    (stale / "bin").mkdir(parents=True)
+    (stale / "bin" / "python").symlink_to(tmp_path / "python3.8")
+    for name in ("pyvenv.cfg", "has-dev", "bin/pip"):
+        (stale / name).touch(0o755)
+    command = "make", f"PYTHON={sys.executable}", ".venv/pyvenv.cfg"
+    call(*command, cwd=tmp_path)
+    assert not (stale / "has-dev").exists()
+    call(stale / "bin" / "pip", "--version", cwd=tmp_path)
+    (stale / "has-dev").touch()
+    call(*command, cwd=tmp_path)
+    assert (stale / "has-dev").exists()

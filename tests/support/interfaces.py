@@ -40,9 +40,8 @@ def relative_error(found, expected):
     return np.linalg.norm((found - expected) / scale) / (np.linalg.norm(expected / scale) or 1)
 
 
-class Run:
+class Interface:
     raises = True  # Or else it skips a step that is not finite.
-    takes_none = True
 
     def __init__(self, algorithm, params, **options):
         self.start(algorithm, self.convert(params), options)
@@ -71,7 +70,7 @@ class Run:
         self.optimizer.restore(saved)
 
 
-class Core(Run):
+class Core(Interface):
     """The pure core, held to the standard, on a device from which nothing can be copied."""
 
     def array(self, values):
@@ -98,7 +97,7 @@ class Core(Run):
         self.state = self.optimizer.restore(saved, self.params)
 
 
-class NumPy(Run):
+class NumPy(Interface):
     module = "numpy"
 
     def array(self, values):
@@ -119,7 +118,7 @@ class CuPy(NumPy):
         return array.get()
 
 
-class Torch(Run):
+class Torch(Interface):
     device = "cpu"
 
     def array(self, values):
@@ -146,10 +145,8 @@ class TorchCuda(Torch):
     device = "cuda"
 
 
-class Jax(Run):
+class Jax(Interface):
     """Eager. x64 is on only if the parameters are float64."""
-
-    takes_none = False
 
     def __init__(self, algorithm, params, **options):
         self.x64 = any(param.dtype == np.float64 for param in params.values())

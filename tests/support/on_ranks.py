@@ -1,6 +1,8 @@
 """What each rank runs in test_distributed.py. With no layout, the same runs in one process."""
 
 import functools
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,7 +14,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from shampoo_ref.adapters import torch as adapter
+from shampoo_ref.adapters.torch.backend import TorchBackend
 from shampoo_ref.adapters.torch.distributed.tensors import local, whole
+from shampoo_ref.backend import Backend
 from tests.support.interfaces import contents, supported
 
 # Well conditioned, since the ranks sum their gradients in another order than one process does.
@@ -155,3 +159,23 @@ def refusal_of_fsdp1(use_orig_params):
     except TypeError as error:
         return str(error)
     return ""
+
+
+def screened(function, *args):
+    """Run `function` with the step of a large model."""
+    with mock.patch.object(Backend, "small_model", return_value=0):
+        return function(*args)
+
+
+def run_out_of_memory_on_one_rank():
+    """The errors of the step that fails, and of the next."""
+    job, errors = Job("divided").train(range(2)), []
+    job.backward(2)
+    failing = mock.patch.object(TorchBackend, "blend_gram", side_effect=MemoryError)
+    for scope in (failing if dist.get_rank() == 1 else nullcontext(), nullcontext()):
+        try:
+            with scope:
+                job.optimizer.step()
+        except (MemoryError, RuntimeError) as error:
+            errors.append(str(error))
+    return errors

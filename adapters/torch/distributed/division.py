@@ -10,14 +10,14 @@ from torch import Tensor
 from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.distributed.team import Team
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.runtime.layout import Share
-from shampoo_ref.runtime.sharing import divide
-from shampoo_ref.runtime.state import ParameterState, Slot, templates
+from shampoo_ref.runtime.balance import divide
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.state import ParameterState, templates
 
 
 class Division(NamedTuple):
     team: Team
-    shares: tuple[Share, ...]  # By rank.
+    shares: tuple[tuple[range, ...], ...]  # Each rank's `Slot.share`.
 
 
 class Divisions:

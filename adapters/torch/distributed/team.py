@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shampoo_ref.runtime.blocks import concat
+from shampoo_ref.linalg.factors import concat
 
 
 class Team(NamedTuple):

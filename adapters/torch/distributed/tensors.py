@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # The attribute that marks a parameter which no longer knows its place in the whole tensor.
@@ -44,9 +45,12 @@ def whole(tensor: Any) -> Tensor:
     return full
 
 
-def shard_as(full: Tensor, param: Any) -> Tensor:
-    """This process's part of `full`, cut as `param` is."""
-    return _shard(full, param.device_mesh, placements(param)) if is_sharded(param) else full
+def add_whole(param: Any, update: Tensor) -> None:
+    """Add this process's part of a whole update."""
+    if is_sharded(param):
+        update = local(_shard(update, param.device_mesh, placements(param)))
+        torch.autograd.graph.increment_version(param)
+    local(param).add_(update)
 
 
 def shard_evenly(full: Tensor, param: Any) -> Tensor:

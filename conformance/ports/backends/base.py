@@ -22,7 +22,7 @@ from shampoo_ref.conformance.model import (
     Profile,
 )
 from shampoo_ref.conformance.port import Capabilities, Port
-from shampoo_ref.linalg import factors, roots
+from shampoo_ref.linalg import factors, solver_choice
 
 PRIMITIVES = ("gram_update", "inverse_root", "mode_product")
 METHODS: dict[str, type[methods.Method]] = {
@@ -121,7 +121,7 @@ class BackendPort(Port):
         return factors.accumulate_gram(self.backend, factor, keep, gradient, weight, axis)
 
     def inverse_root(self, factor: Any, exponent: float, eps: float) -> Any:
-        return roots.inverse_root(self.backend, factor, exponent, eps, **self.solver)
+        return solver_choice.inverse_root(self.backend, factor, exponent, eps, **self.solver)
 
     def mode_product(self, tensor: Any, matrix: Any, axis: int) -> Any:
         return factors.mode_product(self.backend, tensor, matrix, axis)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 from shampoo_ref.algorithms.relatives.floor import noise_floor
 from shampoo_ref.variants import (
@@ -10,6 +11,8 @@ from shampoo_ref.variants import (
     Array,
     AveragedShampoo,
     Entries,
+    Shampoo,
+    Shape,
     Step,
     accumulate_gram,
     block_norms,
@@ -72,6 +75,13 @@ class KLShampoo(AveragedShampoo):
                 step.backend, factor, exponent, self._ridge(step, factor), self.solver
             )
         return roots
+
+    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+        """Shampoo's, and the square of the whitened gradient."""
+        largest, direction = Shampoo.ceiling(self, shape, norms)
+        roots = [1 + norms[f"root{axis}"] for axis in self.axis_exponents(shape)]
+        whitened = sum(norms["grad"] * math.prod(roots) / root for root in roots)
+        return largest + whitened * whitened, direction
 
     def _ridge(self, step: Step, factor: Array) -> Array:
         """max(ε, c‖A‖). With a lower floor, two roots of −1/2 make rounding a full step."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Literal
 
 from shampoo_ref.algorithms.relatives import polar
@@ -11,6 +12,7 @@ from shampoo_ref.variants import (
     Array,
     Entries,
     MixedMethod,
+    Shape,
     Step,
     one_of,
     option,
@@ -60,6 +62,11 @@ class Muon(MixedMethod):
         else:
             direction = polar.quintic(step, matrices, self.gain(rows, columns), self.iterations)
         return {"direction": step.xp.reshape(direction, step.grad.shape)}
+
+    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+        """The quintic keeps every singular value below 2. An SVD could fail, so it has no bound."""
+        direction = math.inf if self.iterations == "exact" else 2.0 * math.prod(shape)
+        return norms["momentum"] + norms["grad"] + direction, direction
 
     def gain(self, m: int, n: int) -> float:
         """What the polar factor of an m×n matrix is multiplied by."""

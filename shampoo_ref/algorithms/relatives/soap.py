@@ -1,6 +1,8 @@
 """SOAP: Adam in the eigenbases of Shampoo's factors."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
 from typing import ClassVar
 
 from shampoo_ref.algorithms.relatives.bases import eigenbasis, improve_basis, permute
@@ -90,6 +92,14 @@ class SOAP(MixedMethod):
             lambda: self._first_bases(step, state),
             lambda: self._next_bases(step, state),
         )
+
+    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+        axes, (theta, beta) = self.rotated_axes(shape), self.betas
+        rotation = math.prod(1 + norms[f"basis{axis}"] for axis in axes)
+        moment = rotation * (norms["momentum"] + norms["grad"]) + 1
+        direction = rotation * moment / (1 - theta) / self.eps
+        seconds = norms["squares"] + sum(norms[f"factor{axis}"] for axis in axes)
+        return (seconds + moment * moment + self.eps) / (1 - beta) + direction, direction
 
     def into_bases(self, step: Step, state: Entries, stack: Array) -> Array:
         for axis in self.rotated_axes(step.shape):

@@ -1,0 +1,96 @@
+"""Which solver finds a root: `eigh`, or the iteration where that is faster and can be proved."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.linalg import iteration
+from shampoo_ref.linalg.factors import concat
+from shampoo_ref.linalg.roots import RIDGE_IN_ULPS, normalize, ridge, root_by_eigh
+
+_ITERATION_ULPS = 16  # What the iteration's own rounding can do to a root.
+
+_MOST_JOINED_ENTRIES = 2**19  # Larger factors gain no time from one call, and need more scratch.
+
+_FORCED_BUDGETS = {"eigh": 0, "newton_schulz": math.inf}
+# Products in one round and in the rest of the iteration, roughly.
+_PER_ROUND, _BESIDES_ROUNDS = 7, 5
+# A flat spectrum's root mean square is near its mean, and its mean is far above ε.
+_FLAT_SPREAD, _FLAT_MARGIN = 1.25, 1000
+_FLAT_ROUNDS = 2
+
+
+def inverse_root(
+    backend: Backend, factors: Array, exponent: float, eps: Array, solver: str = "auto"
+) -> Array:
+    """(A + ε_A·I)^(−exponent), by the ridge rule. A stack of diagonals takes plain ε.
+
+    `eps` is a number, or one for each block, shaped (blocks, 1).
+    """
+    if factors.ndim == 2:
+        return (factors + eps) ** -exponent
+    budget = backend.eigh_cost(factors) if solver == "auto" else _FORCED_BUDGETS[solver]
+    p = iteration.degree(exponent)
+    if not p or budget < _PER_ROUND + _BESIDES_ROUNDS:
+        return root_by_eigh(backend, factors, exponent, eps)
+    eps = backend.xp.zeros_like(factors[:, 0, :1]) + eps
+    roots, found = _root_by_products(backend, factors, p, eps, budget)
+    return backend.redo(
+        ~found, roots, lambda a, eps: root_by_eigh(backend, a, exponent, eps), (factors, eps)
+    )
+
+
+def inverse_roots(
+    backend: Backend, requests: Mapping[str, tuple[Array, float]], eps: Array, solver: str
+) -> Entries:
+    """The root of each (factors, exponent). Alike ones, as L and R often are, share a call."""
+    alike = defaultdict(list)
+    for name, (factors, exponent) in requests.items():
+        apart = math.prod(factors.shape) > _MOST_JOINED_ENTRIES and name
+        alike[factors.shape, exponent, apart].append(name)
+    roots: Entries = {}
+    for (shape, exponent, _), names in alike.items():
+        joined = concat(backend.xp, [requests[name][0] for name in names])
+        found = inverse_root(backend, joined, exponent, eps, solver)
+        roots.update(zip(names, backend.split(found, [shape[0]] * len(names)), strict=True))
+    return roots
+
+
+def _root_by_products(
+    backend: Backend, factors: Array, p: int, eps: Array, budget: float
+) -> tuple[Array, Array]:
+    """The roots that about `budget` products can reach, and which those are.
+
+    The iteration cannot clamp, so a root counts only with proof that no w is below −u‖A‖_F.
+    """
+    xp, size = backend.xp, factors.shape[1]
+    ulp = float(xp.finfo(factors.dtype).eps)
+    enough = iteration.rounds_for(p, 1 / ((RIDGE_IN_ULPS - 1) * ulp))
+    affords_any = budget >= _PER_ROUND * (enough + 1) + _BESIDES_ROUNDS
+    rounds = enough if affords_any else _FLAT_ROUNDS
+    normalized, scale = normalize(backend, factors, eps)
+    scale, norm = scale[:, 0], backend.norms(normalized)
+    shift = ridge(backend, norm, eps[:, 0] / scale)
+
+    def iterate() -> tuple[Array, Array]:
+        identity = xp.eye(size, dtype=factors.dtype, device=backend.device(factors))
+        ridged = normalized + shift[:, None, None] * identity
+        roots, floor = iteration.inverse_root(backend, ridged, p, rounds)
+        found = floor >= shift
+
+        def look_closer() -> Array:
+            lowest = shift * (1 - p * _ITERATION_ULPS * ulp) - ulp * norm
+            relative = roots * (lowest ** (1 / p))[:, None, None]
+            return (floor > 0) & iteration.is_contraction(backend, relative)
+
+        if affords_any:
+            found = backend.cond(xp.all(found), lambda: found, look_closer)
+        return roots * (scale ** (-1 / p))[:, None, None], found
+
+    if affords_any:
+        return iterate()
+    mean = xp.mean(xp.linalg.diagonal(normalized), axis=1)
+    flat = (norm <= _FLAT_SPREAD * math.sqrt(size) * mean) & (mean >= _FLAT_MARGIN * shift)
+    return backend.cond(xp.all(flat), iterate, lambda: (normalized, xp.zeros_like(flat)))

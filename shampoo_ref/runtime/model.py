@@ -1,0 +1,125 @@
+"""The parameters and gradients of one step, and how the updates reach the parameters."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from shampoo_ref.backend import Backend
+from shampoo_ref.backend.aliases import Array
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime.blocks import as_box, assemble, by_region
+from shampoo_ref.runtime.layout import Piece
+from shampoo_ref.runtime.state import State
+
+
+class Model:
+    """It changes no array: `finish` puts new ones in `params`. A gradient may be None."""
+
+    in_place = False
+
+    def __init__(
+        self, backend: Backend, state: State, params: Sequence[Array], grads: Sequence[Array]
+    ) -> None:
+        self.backend, self.slots = backend, state.slots
+        self.params, self.grads = list(params), list(grads)
+        self.dtypes = [getattr(param, "dtype", None) for param in params]
+        self.waiting: dict[int, list[tuple[Piece, Array]]] = defaultdict(list)
+
+    def check(self) -> dict[int, Any]:
+        """Refuse bad input, and return the device of each parameter that has a gradient."""
+        return {
+            member: guards.check_pair(self.backend, slot, self.params[member], self.grads[member])
+            for member, slot in enumerate(self.slots)
+            if self.grads[member] is not None
+        }
+
+    def together(self, needed: bool = True) -> contextlib.AbstractContextManager[Any]:
+        """The context of work that must fail on every process if it fails on one."""
+        return contextlib.nullcontext()
+
+    def expect_early_updates(self) -> None:
+        """Updates are about to arrive on several threads, and while arrays are still being read."""
+
+    def receive(self, piece: Piece, rows: Array) -> None:
+        self.waiting[piece.member].append((piece, rows))
+
+    def finish(self) -> None:
+        """Add the updates that are still waiting."""
+        xp = self.backend.xp
+        for member in sorted(self.waiting):
+            tiling = self.slots[member].tiling
+            device = self.backend.device(self.params[member])
+            with self.backend.scope(), self.backend.on_device(device):
+                regions = by_region(xp, tiling, self.waiting.pop(member))
+                self.add(member, assemble(xp, tiling, regions))
+
+    def add(self, member: int, update: Array) -> None:
+        """The sum is taken in the wider dtype, and rounded once."""
+        total = self.backend.xp.astype(
+            self.params[member] + update, self.dtypes[member], copy=False
+        )
+        self.params[member] = total if total.ndim else total[...]  # NumPy's would be a scalar.
+
+
+class InPlaceModel(Model):
+    """It adds each piece of an update as it arrives, wherever that is safe."""
+
+    in_place = True
+    shared: frozenset[int] = frozenset()
+
+    def check(self) -> dict[int, Any]:
+        devices = super().check()
+        for member in devices:
+            guards.check_writable(self.backend, self.params[member], self.slots[member].name)
+        return devices
+
+    def expect_early_updates(self) -> None:
+        """A parameter that shares memory with another array must wait until all have been read."""
+        spans = sorted(
+            (*self._span(array), member if array is self.params[member] else -1)
+            for member, grad in enumerate(self.grads)
+            if grad is not None
+            for array in (self.params[member], grad)
+        )
+        shared, reach, owner = set(), -math.inf, -1
+        for start, end, member in spans:
+            if start < reach:
+                shared |= {member, owner}
+            if end > reach:
+                reach, owner = end, member
+        self.shared = frozenset(shared)
+
+    def receive(self, piece: Piece, rows: Array) -> None:
+        xp, param = self.backend.xp, self.params[piece.member]
+        shape, merged = piece.tiling.shape, piece.tiling.merged
+        if piece.member in self.shared:
+            super().receive(piece, rows)
+        elif piece.slices is None:
+            self.add(
+                piece.member, rows if piece.is_verbatim else assemble(xp, piece.tiling, [rows])
+            )
+        elif merged == shape or self._is_row_major(param):
+            view = (param if merged == shape else xp.reshape(param, merged))[piece.slices]
+            view += as_box(xp, rows, piece.box)
+        else:  # Merging its axes would make a copy.
+            super().receive(piece, rows)
+
+    def add(self, member: int, update: Array) -> None:
+        self.params[member] += update
+
+    def _span(self, array: Array) -> tuple[int, int]:
+        """The first address of an array, and the one after its last."""
+        address, strides = self.backend.address(array), self.backend.strides(array)
+        moves = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
+        back = sum(move for move in moves if move < 0)
+        return address + back, address + sum(moves) - back + array.itemsize
+
+    def _is_row_major(self, array: Array) -> bool:
+        return all(
+            size == 1 or stride == array.itemsize * math.prod(array.shape[axis + 1 :])
+            for axis, (size, stride) in enumerate(
+                zip(array.shape, self.backend.strides(array), strict=True)
+            )
+        )
