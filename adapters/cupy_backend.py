@@ -25,6 +25,9 @@ class CuPyBackend(Backend):
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
+    def can_branch(self, array: Array) -> bool:
+        return False
+
     def small_model(self, device: Any) -> float:
         return gpu.SMALL_MODEL
 

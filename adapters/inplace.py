@@ -8,7 +8,7 @@ from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Tree
-from shampoo_ref.runtime import guards
+from shampoo_ref.runtime import foreign, guards
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
 from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.pure import start
@@ -46,6 +46,9 @@ class InPlaceOptimizer(Generic[P]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.method_class.declarations():
             name, value = "method", self.method.updated({name: value})
+        elif "method_class" in vars(type(self)):  # A subclass may have attributes of its own.
+            foreign.refuse_ignored(self.method_class, {name: value})
+            foreign.refuse_typos(self.method_class, [name])
         super().__setattr__(name, value)
 
     @property

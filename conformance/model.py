@@ -11,7 +11,7 @@ FORMAT_VERSION: Final = 1
 
 Tier = Literal["primitive", "step", "trajectory"]
 Profile = Literal["float64", "mixed", "float32"]
-Rule = Literal["ridge_rule", "rank_rule"]
+Rule = Literal["ridge_rule", "raised_ridge_rule", "rank_rule", "quiet_rule", "norm_floor_rule"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
 PROFILES: tuple[Profile, ...] = get_args(Profile)
 RULES: tuple[Rule, ...] = get_args(Rule)

@@ -29,7 +29,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     `algorithms` maps each algorithm or primitive to its options, or to null for all of them.
     "graft" claims every value of that option, and "graft=adam" only one. `orders` lists the
     numbers of axes that a parameter may have, or is null for any. A port with the papers' plain ε
-    claims no `rules`.
+    claims no `rules`, and "raised_ridge_rule" includes "ridge_rule".
     """
 
     name: str
@@ -55,7 +55,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
                     return f"option {name}={value}" if isinstance(value, str) else f"option {name}"
         if case.param and self.orders is not None and len(case.param.shape) not in self.orders:
             return f"order {len(case.param.shape)}"
-        return next((rule for rule in vector.rules if rule not in self.rules), None)
+        rules = [*self.rules, *["ridge_rule"] * ("raised_ridge_rule" in self.rules)]
+        return next((rule for rule in vector.rules if rule not in rules), None)
 
 
 class Port(abc.ABC):

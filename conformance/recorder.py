@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.parameter import is_lazy
 
 from shampoo_ref.adapters.torch import Optimizer
+from shampoo_ref.adapters.torch.groups import name_parameters
 from shampoo_ref.algorithms.declarations import as_builtin
 from shampoo_ref.conformance.replay.recording import BFLOAT16, FORMAT_VERSION, SCHEDULED
 
@@ -78,13 +80,12 @@ class _Recorder:
         self._steps_left -= 1
 
     def _parameters(self) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
-        seen: set[torch.Tensor] = set()
-        for group in self._optimizer.param_groups if self._steps_left > 0 else ():
-            for position, param in enumerate(group["params"]):
-                name = group["param_names"][position] if "param_names" in group else str(len(seen))
-                if param not in seen and param.requires_grad and self._only(name):
-                    yield name, param, group
-                seen.add(param)
+        groups = self._optimizer.param_groups
+        for param, (number, name) in (
+            name_parameters(groups).items() if self._steps_left > 0 else ()
+        ):
+            if param.requires_grad and not is_lazy(param) and self._only(name):
+                yield name, param, groups[number]
 
     def _fixed(self, group: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         """The algorithm and its other options, where the optimizer is one of ours."""

@@ -81,7 +81,7 @@ def _signature(method_class: type[Method]) -> inspect.Signature:
             parameters.append(
                 parameter.replace(name="learning_rate", annotation="ScalarOrSchedule")
             )
-        elif declaration.saved and type(default) in (int, float):
+        elif (declaration.saved or not declaration.traceable) and type(default) in (int, float):
             parameters.append(parameter.replace(default=_Untouched(default)))
         else:
             parameters.append(parameter)

@@ -60,6 +60,9 @@ class JaxBackend(Backend):
         lower = self.batched(jnp.linalg.cholesky, matrices)
         return lambda right: self.batched(substitute, (lower, right))
 
+    def can_branch(self, array: Array) -> bool:
+        return bool(jax.default_backend() == "cpu")
+
     def eigh_cost(self, matrices: Array) -> float:
         bits = 8 * matrices.dtype.itemsize
         if jax.default_backend() == "cpu":
@@ -94,9 +97,14 @@ BACKEND = JaxBackend()
 
 @contextlib.contextmanager
 def precision(state_dtype: str) -> Iterator[None]:
-    """Real float64 if the state needs it, and never TF32. The user's configuration is untouched."""
+    """Real float64, no TF32, and the Array API's broadcasting. The user's settings come back."""
     wide = jax.enable_x64(True) if state_dtype == "float64" else contextlib.nullcontext()
-    with wide, jax.default_matmul_precision("highest"):
+    with (
+        wide,
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         yield
 
 

@@ -78,7 +78,9 @@ def mixed(
 def _share(label: str, labels: Tree, tree: Tree) -> Tree:
     if tree is None:
         return None
-    return jax.tree.map(lambda of, x: x if of == label else None, labels, tree)
+    return jax.tree.map(
+        lambda of, x: x if of == label else None, labels, tree, is_leaf=lambda of: of is None
+    )
 
 
 def _update_as_one(

@@ -8,8 +8,10 @@ import jax
 
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend.aliases import Array, Entries, Tree
-from shampoo_ref.runtime.checkpoint import FORMAT_VERSION, recorded_options
+from shampoo_ref.runtime.checkpoint import recorded_options
 from shampoo_ref.runtime.layout import Slot, Stack, plan
+
+FORMAT_VERSION = 1
 
 
 class ShampooState(NamedTuple):
@@ -39,6 +41,11 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
     return named
 
 
+def is_placeholder(params: Tree) -> bool:
+    """Whether this is the empty node with which optax probes `init`. It has no public name."""
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
 def _is_sparse(node: Any) -> bool:
     """A sparse array is a pytree. As one leaf, it can be refused by name."""
     return hasattr(type(node), "todense")
@@ -64,7 +71,7 @@ def describe(method: Method, slots: Sequence[Slot]) -> dict[str, None]:
     facts |= {
         name: value
         for name, value in recorded_options(method).items()
-        if value != defaults[name].default
+        if value != defaults[name].recorded_default
     }
     facts |= {f"parameter {slot.name}": slot.tiling.shape for slot in slots}
     return dict.fromkeys(f"{name}={value}" for name, value in facts.items())

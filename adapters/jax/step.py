@@ -26,7 +26,16 @@ from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.blocks import assemble, by_region, gather, scatter
 from shampoo_ref.runtime.layout import Slot, Stack
 
-Plans = tuple[tuple[Method, tuple[Slot, ...]], ...]
+
+class Plan(NamedTuple):
+    """What is static about one transformation's step."""
+
+    method: Method
+    slots: tuple[Slot, ...]
+    dtypes: tuple[Any, ...]  # The parameters'.
+
+
+Plans = tuple[Plan, ...]
 
 
 class Given(NamedTuple):
@@ -44,7 +53,7 @@ class Taken(NamedTuple):
 
 
 def widest(plans: Plans) -> str:
-    return max(method.state_dtype for method, _ in plans)
+    return max(plan.method.state_dtype for plan in plans)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -65,7 +74,7 @@ def step(plans: Plans, given: list[Given]) -> list[Taken]:
 
 
 def _step(plans: Plans, mesh: Any, given: list[Given]) -> list[Taken]:
-    parts = [_Part(*plan, mesh, each) for plan, each in zip(plans, given, strict=True)]
+    parts = [_Part(plan, mesh, each) for plan, each in zip(plans, given, strict=True)]
     jobs = [job for part in parts for job in part.jobs]
     for job in jobs:
         if not job.in_place:
@@ -108,15 +117,13 @@ class _Job:
         dtypes = [part.dtypes[member] for member in members if member not in part.narrow]
         self.room = min((screen.headroom(jnp, dtype) for dtype in dtypes), default=math.inf)
 
-        def stacked(arrays: Any) -> Array:
-            return gather(BACKEND, stack, arrays, jnp.result_type(*(arrays[m] for m in members)))
-
+        wide = jnp.result_type(*(part.update_dtypes[member] for member in members))
         reads_param = self.method.with_traced(part.given.values).needs_params
-        param = stacked(part.given.params) if reads_param else None
+        param = gather(BACKEND, stack, part.given.params or (), wide) if reads_param else None
         faults = dict.fromkeys(
             [*self.old, "update", stacks.TOO_LONG], jnp.zeros(stack.blocks, bool)
         )
-        blocks = Blocks(self.old, stacked(part.given.grads), param, faults)
+        blocks = Blocks(self.old, gather(BACKEND, stack, part.given.grads, wide), param, faults)
         self.blocks: Blocks = meshes.fit(blocks, stack.blocks, self.mesh)
         may_vouch = screen.has_ceiling(self.method, stack.block) and not part.narrow
         self.in_place = may_vouch and stacks.is_large(blocks)
@@ -142,21 +149,17 @@ class _Job:
 class _Part:
     """The stacks of one transformation."""
 
-    def __init__(self, method: Method, slots: tuple[Slot, ...], mesh: Any, given: Given) -> None:
-        self.method, self.slots, self.mesh, self.given = method, slots, mesh, given
+    def __init__(self, plan: Plan, mesh: Any, given: Given) -> None:
+        (self.method, self.slots, self.dtypes), self.mesh, self.given = plan, mesh, given
         self.k = optax.safe_increment(given.state.count)
-        self.dtypes = [grad.dtype for grad in given.grads]
+        self.update_dtypes = list(map(jnp.result_type, given.grads, self.dtypes))
         self.narrow = {m for m, dtype in enumerate(self.dtypes) if screen.is_narrow(jnp, dtype)}
-        self.jobs = [_Job(self, stack) for stack in stacks_of(slots)]
+        self.jobs = [_Job(self, stack) for stack in stacks_of(self.slots)]
 
     def overflows(self) -> dict[int, Array]:
-        updates, params = self._updates(jnp.array(False)) if self.narrow else [], self.given.params
-        return {
-            member: ~screen.fits(
-                jnp, params[member] if params else 0.0, updates[member], self.dtypes[member]
-            )
-            for member in self.narrow
-        }
+        updates = self._updates(jnp.array(False)) if self.narrow else []
+        params = self.given.params or ()
+        return {m: ~screen.fits(jnp, params[m], updates[m], self.dtypes[m]) for m in self.narrow}
 
     def taken(self, skip: Array, overflows: dict[int, Array]) -> Taken:
         old = self.given.state
@@ -176,5 +179,5 @@ class _Part:
             assemble(jnp, slot.tiling, by_region(jnp, slot.tiling, pieces[member])).astype(dtype)
             if member in pieces
             else jnp.zeros(slot.tiling.shape, dtype)
-            for member, (slot, dtype) in enumerate(zip(self.slots, self.dtypes, strict=True))
+            for member, (slot, dtype) in enumerate(zip(self.slots, self.update_dtypes, strict=True))
         ]

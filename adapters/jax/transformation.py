@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import array_api_compat.numpy
 import jax
@@ -15,6 +15,7 @@ from shampoo_ref.adapters.jax.state import (
     ShampooState,
     check_made_for,
     describe,
+    is_placeholder,
     key_of,
     named_leaves,
     stacks_of,
@@ -41,7 +42,9 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
     @classmethod
     def create(cls, method: Method, varying: Mapping[str, Any]) -> Self:
         """`varying` overrides options of `method` with arrays, or with schedules."""
-        created = cls(functools.partial(_init, method), functools.partial(_update, method, varying))
+        created = cls(
+            functools.partial(_init, method, set()), functools.partial(_update, method, varying)
+        )
         created.method, created.varying = method, varying
         return created
 
@@ -74,10 +77,20 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
         return _new_state(method, slots, params, stacks, max(steps, default=0), saved.skipped_steps)
 
 
-def _init(method: Method, params: Tree) -> ShampooState:
+def _init(method: Method, structures: set[Any], params: Tree) -> ShampooState:
+    """`structures` collects those of the states made so far."""
+    if is_placeholder(params):
+        # `optax.tree.map_params` asks which parts of a state are shaped like the parameters. None
+        # is. If the state's structure is not known, each of its fields counts as one leaf.
+        fields = jax.tree.structure(ShampooState._make([0] * len(ShampooState._fields)))
+        structure = min(structures) if len(structures) == 1 else fields
+        return cast(ShampooState, structure.unflatten([0] * structure.num_leaves))
     slots = checked_slots(method, params)
-    capacity.check(BACKEND, [method], slots, list(named_leaves(params).values()))
-    return _new_state(method, slots, params, None, 0, 0)
+    leaves = named_leaves(params)
+    capacity.check(BACKEND, [method], slots, [leaves[slot.name] for slot in slots])
+    state = _new_state(method, slots, params, None, 0, 0)
+    structures.add(jax.tree.structure(state))
+    return state
 
 
 def _new_state(

@@ -65,6 +65,9 @@ class TorchBackend(Backend):
     def workers(self, device: Any) -> int:
         return torch.get_num_threads() if device.type == "cpu" else 1
 
+    def can_branch(self, array: Array) -> bool:
+        return bool(array.is_cpu)
+
     def small_model(self, device: Any) -> float:
         return super().small_model(device) if device.type == "cpu" else gpu.SMALL_MODEL
 

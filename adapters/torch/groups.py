@@ -1,24 +1,21 @@
 """Parameter groups: their options as methods, and their parameters as slots."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from shampoo_ref.algorithms.declarations import as_builtin
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.runtime.checkpoint import (
-    FORMAT_VERSION,
-    CheckpointError,
-    check_options,
-    check_version,
-)
+from shampoo_ref.runtime import foreign
+from shampoo_ref.runtime.checkpoint import CheckpointError, check_options, check_version
 from shampoo_ref.runtime.layout import Slot
 
 Group = dict[str, Any]
 
-_TYPO_SIMILARITY = 0.85
+FORMAT_VERSION = 1
 
 
 def defaults(method: Method) -> Group:
@@ -37,6 +34,7 @@ def read_method(method_class: type[Method], group: Mapping[str, Any]) -> Method:
 
 def refresh_method(method: Method, group: Group) -> Method:
     """Follow what a scheduler has written into the group."""
+    foreign.refuse_ignored(type(method), group)
     changed = {
         name: group[name]
         for name, value in vars(method).items()
@@ -45,27 +43,51 @@ def refresh_method(method: Method, group: Group) -> Method:
     return method.updated(changed) if changed else method
 
 
-def check_for_typos(method_class: type[Method], group: Group) -> None:
-    """Torch lets a group hold any key, so only one that nearly spells an option is refused."""
-    known = method_class.declarations()
-    for key in group.keys() - known.keys():
-        if near := difflib.get_close_matches(str(key), known, n=1, cutoff=_TYPO_SIMILARITY):
-            raise TypeError(f"a parameter group has no option {key!r}. Did you mean {near[0]!r}?")
+def name_parameters(groups: Sequence[Group]) -> dict[torch.Tensor, tuple[int, str]]:
+    """Each distinct parameter's group and name. A name that is taken gets "#2", "#3" and so on."""
+    named: dict[torch.Tensor, tuple[int, str]] = {}
+    taken: dict[str, int] = {}
+    for number, group in enumerate(groups):
+        for position, param in enumerate(group["params"]):
+            if param not in named:
+                name = str(group["param_names"][position] if "param_names" in group else len(named))
+                while name in taken:
+                    taken[name] += 1
+                    name = f"{name}#{taken[name]}"
+                named[param], taken[name] = (number, name), 1
+    return named
 
 
 def place(
     groups: Sequence[Group], methods: Sequence[Method], known: Mapping[torch.Tensor, Slot]
 ) -> dict[torch.Tensor, Slot]:
-    """A slot for each distinct parameter. One that is `known` keeps the shape that it had."""
-    slots: dict[torch.Tensor, Slot] = {}
-    for number, (group, method) in enumerate(zip(groups, methods, strict=True)):
-        for position, param in enumerate(group["params"]):
-            if param in known:
-                slots[param] = known[param]._replace(group=number)
-            elif param not in slots:
-                name = group["param_names"][position] if "param_names" in group else len(slots)
-                slots[param] = Slot.create(str(name), param.shape, method, number)
-    return slots
+    """A slot for each parameter that has a shape. One that is `known` keeps the one that it had."""
+    return {
+        param: known[param]._replace(group=number, name=name)
+        if param in known
+        else Slot.create(name, param.shape, methods[number], number)
+        for param, (number, name) in name_parameters(groups).items()
+        if not is_lazy(param)
+    }
+
+
+def for_saving(method: Method, group: Group) -> Group:
+    """What `torch.load` and `check_saved` accept, whatever has been written into the group."""
+    return {name: _without_numpy(value) for name, value in group.items()} | _fixed(method)
+
+
+def _fixed(method: Method) -> Group:
+    """The options that shape the state."""
+    declared = method.declarations()
+    return {
+        n: v for n, v in method.values().items() if declared[n].saved and not declared[n].traceable
+    }
+
+
+def _without_numpy(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
 def by_key(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[Any, torch.Tensor]:
@@ -86,14 +108,24 @@ def check_saved(
         raise CheckpointError(
             f"the checkpoint's groups have {saved_sizes} parameters, but ours have {sizes}"
         )
-    for number, (group, method, saved) in enumerate(
-        zip(groups, methods, saved_groups, strict=True)
-    ):
+    for number, (method, saved) in enumerate(zip(methods, saved_groups, strict=True)):
         where, algorithm = f"group {number}", saved.get("algorithm", "another optimizer")
         if algorithm != type(method).__name__:
             check_options(method, algorithm, {}, where)
-        check_version(saved.get("format_version"))
-        check_options(method, algorithm, read_method(type(method), saved).settings(), where)
-        names, saved_names = group.get("param_names", []), saved.get("param_names", [])
-        if names != saved_names and sorted(names) == sorted(saved_names):
-            raise CheckpointError(f"{where} lists its parameters in another order than was saved")
+        check_version(saved.get("format_version"), FORMAT_VERSION)
+        # The options that may change between steps are not compared, but loaded.
+        fixed = _fixed(method)
+        changeable = {n: value for n, value in method.values().items() if n not in fixed}
+        theirs = read_method(type(method), changeable | {n: saved[n] for n in fixed if n in saved})
+        check_options(method, algorithm, theirs.settings(), where)
+    names, saved_names = (
+        [name for group in of for name in group.get("param_names", ())]
+        for of in (groups, saved_groups)
+    )
+    shared = set(names) & set(saved_names)
+    for name, saved_name in zip(names, saved_names, strict=False):
+        if name != saved_name and shared & {name, saved_name}:
+            raise CheckpointError(
+                f"the parameters are listed in another order than was saved: {name!r} would get "
+                f"the state of {saved_name!r}"
+            )

@@ -14,6 +14,7 @@ from shampoo_ref.adapters.torch.exposed import StateView
 from shampoo_ref.adapters.torch.store import Store
 from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
+from shampoo_ref.runtime import foreign
 from shampoo_ref.runtime.checkpoint import Checkpoint, restore
 from shampoo_ref.runtime.model import InPlaceModel, Model
 from shampoo_ref.runtime.run_step import take_step
@@ -46,7 +47,8 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         return int(self.param_groups[0]["skipped_steps"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        groups.check_for_typos(self.method_class, param_group)
+        foreign.refuse_ignored(self.method_class, param_group)
+        foreign.refuse_typos(self.method_class, param_group)
         method = groups.read_method(self.method_class, self.defaults | param_group)
         super().add_param_group(param_group)
         # `torch.load` refuses NumPy scalars. A tensor lr stays, as its owner may write into it.
@@ -122,6 +124,9 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         def take_state(_: Any, hooked: dict[str, Any]) -> dict[str, Any]:
             loaded.update(saving.read_state_dict(self._current(), self.param_groups, hooked))
             saved_groups = [self.defaults | group for group in hooked["param_groups"]]
+            for group in saved_groups:  # The run that was saved took no notice of these.
+                for name in foreign.ignored(self.method_class, group):
+                    del group[name]
             return {"param_groups": saved_groups, "state": {}}
 
         with (
@@ -132,6 +137,13 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         ):
             super().load_state_dict(state_dict)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "method_class" in vars(type(self)):  # A subclass may have attributes of its own.
+            if name in self.method_class.declarations():
+                raise TypeError(f"{name} is set in each of param_groups, not on the optimizer")
+            foreign.refuse_ignored(self.method_class, {name: value})
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         self._store.require_whole()
         return super().__getstate__() | {"state": dict(self.state), "_store": self._store}
@@ -140,14 +152,14 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         super().__setstate__({name: value for name, value in state.items() if name != "state"})
         self.state = state["state"]
 
-    def _current(self) -> Store:
-        self._store.follow(self.param_groups)
+    def _current(self, strict: bool = False) -> Store:
+        self._store.follow(self.param_groups, strict)
         return self._store
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
         with HeldSignals(), torch.no_grad():
-            store = self._current()
+            store = self._current(strict=True)
             state, params = store.stack(), list(store.slots)
             if store.divisions.by_param:
                 model: Model = DistributedModel(store.methods, state, params, store.divisions)

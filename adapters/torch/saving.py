@@ -19,6 +19,9 @@ def gather_state_dict(
 ) -> None:
     """Put every block's state in place of this process's, sharded only if the parameter is."""
     state = state_dict["state"]
+    state_dict["param_groups"] = list(
+        map(groups.for_saving, store.methods, state_dict["param_groups"])
+    )
     for key, param in groups.by_key(param_groups, state_dict["param_groups"]).items():
         if param in store.divisions.by_param and "step" in state.get(key, {}):
             slot = store.slots[param]
@@ -38,6 +41,8 @@ def read_state_dict(
     loaded = dict(state_dict["state"])
     for key, param in groups.by_key(param_groups, state_dict["param_groups"]).items():
         if flat := loaded.pop(key, None):
+            if param not in store.slots:
+                raise CheckpointError("a lazy parameter has no shape yet: load the model first")
             slot = store.slots[param]
             flat = {name: tensors.whole(value) for name, value in flat.items()}
             saved, others = unflatten(store.methods[slot.group], slot.whole(), flat)

@@ -1,5 +1,6 @@
 """What a Torch optimizer holds: its methods, its parameters' slots, and their state."""
 
+import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from shampoo_ref.adapters.torch import groups
 from shampoo_ref.adapters.torch.backend import BACKEND
@@ -17,7 +19,7 @@ from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import capacity, guards
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.signals import HeldSignals
-from shampoo_ref.runtime.state import State, collect, unstack
+from shampoo_ref.runtime.state import State, collect, templates, unstack
 
 
 class Store:
@@ -38,12 +40,19 @@ class Store:
         self._exposed: dict[Any, Any] = defaultdict(dict, exposed)
         self._all_exposed = False
 
-    def follow(self, param_groups: Sequence[groups.Group]) -> None:
-        """Catch up with the groups, which schedulers and wrappers write to directly."""
-        methods = list(map(groups.refresh_method, self.methods, param_groups))
+    def follow(self, param_groups: Sequence[groups.Group], strict: bool) -> None:
+        """Catch up with the groups, which schedulers and wrappers write to directly.
+
+        Only a step is `strict`. Anything else, such as saving, can do without a bad setting.
+        """
+        methods = self.methods
+        with contextlib.suppress(*() if strict else (TypeError, ValueError)):
+            methods = list(map(groups.refresh_method, self.methods, param_groups))
         added = param_groups[len(methods) :]
-        methods += [groups.read_method(self.method_class, group) for group in added]
-        listed = [param for group in param_groups for param in group["params"]]
+        methods = methods + [groups.read_method(self.method_class, group) for group in added]
+        listed = [
+            param for group in param_groups for param in group["params"] if not is_lazy(param)
+        ]
         if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
             self._place(methods, groups.place(param_groups, methods, self.slots))
             self._listed = listed
@@ -87,6 +96,7 @@ class Store:
             tensors.check_layout(param, slot.name)
             if param.requires_grad:
                 guards.check_array(BACKEND, param, slot.name)
+                templates(methods[slot.group], slot)  # The method may refuse it.
         slots = self.divisions.assign(methods, slots)
         self._capacity_checked = False
         # With many processes, `distribute` may yet make the state fit.

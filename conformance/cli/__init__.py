@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import io
 import pkgutil
+import sys
 from collections.abc import Sequence
 
 import shampoo_ref
@@ -10,6 +12,8 @@ from shampoo_ref.conformance.cli import commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As Python has it for standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="shampoo-ref", description=shampoo_ref.__doc__)
     parser.add_argument("--version", action="version", version=shampoo_ref.__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

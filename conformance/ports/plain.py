@@ -132,7 +132,7 @@ class PlainPort(Port):
         return keep * factor + weight * (gram if factor.ndim == 2 else gram.diagonal())
 
     def ridge(self, factor: Floats, eps: float) -> float:
-        return max(eps, 4 * self.u * self.norm(factor))
+        return max(eps, max(4 * self.u, 2.0**-42) * self.norm(factor))
 
     def power(self, values: Floats, exponent: float, ridge: float) -> Floats:
         powers: Floats = (np.maximum(values, 0) + ridge) ** -exponent
@@ -150,3 +150,29 @@ class PlainPort(Port):
         rows = moved.reshape(len(moved), -1)
         rows = self.matmul(matrix, rows) if matrix.ndim == 2 else matrix[:, None] * rows
         return np.moveaxis(rows.reshape(moved.shape), 0, axis)
+
+    # The cap on stale roots
+
+    def capped(self, direction: Floats, refreshes: bool, shortest: float) -> Floats:
+        size, before = self.norm(direction), float(self.state.get("refresh_norm", 0))
+        most = (
+            self.recorded(before, size) if refreshes else self.raised(before, min(size, shortest))
+        )
+        self.state["refresh_norm"] = np.asarray(most, self.dtype)
+        return self.limit(direction, most)
+
+    def recorded(self, before: float, size: float) -> float:
+        return before if 64 * size < before else size
+
+    def raised(self, before: float, shortest: float) -> float:
+        return shortest if shortest > 64 * before else before
+
+    def least_gain(self, factor: Floats, exponent: float, eps: float) -> float:
+        trace = np.float64(factor.trace() if factor.ndim == 2 else factor.sum())
+        return float((trace + eps) ** -exponent)
+
+    def limit(self, direction: Floats, norm: float) -> Floats:
+        return self.with_norm(direction, min(norm, self.norm(direction)))
+
+    def with_norm(self, direction: Floats, norm: float) -> Floats:
+        return direction * (norm / (self.norm(direction) or 1))

@@ -79,7 +79,10 @@ class Recording:
         """The algorithm with its options, at each step."""
         method_class = _method_class(self._setting("algorithm", name, "adamw_shampoo"))
         given = {option: self._setting(option, name) for option in method_class.declarations()}
-        options = {key: value for key, value in given.items() if value is not None}
+        # A recording that leaves an option out means its value, and is not asked to choose one.
+        options = {name: found.unset for name, found in method_class.declarations().items()}
+        options = {key: value for key, value in options.items() if value is not None}
+        options |= {key: value for key, value in given.items() if value is not None}
         options |= {key: value for key, value in self._overrides.items() if key != "algorithm"}
         try:
             schedules = {

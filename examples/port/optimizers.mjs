@@ -28,7 +28,7 @@ export function gramUpdate(factor, g, axis, a, b) {
 
 export function inverseRoot(factor, exponent, eps) {
   if (factor.shape.length === 1) return map(factor, (x) => (x + eps) ** -exponent);
-  const ridge = Math.max(eps, 4 * u * norm(factor));
+  const ridge = Math.max(eps, 2 ** -42 * norm(factor));
   const { w, q } = eigh(factor);
   const powers = w.map((x) => (Math.max(x, 0) + ridge) ** -exponent);
   return matrix(w.length, (i, j) => sum(powers.map((x, l) => q[l][i] * x * q[l][j])));
@@ -83,18 +83,32 @@ function precondition(s, g, n, k, o, a, b) {
   return n;
 }
 
-function cap(s, direction, k, o) {
+/** The least norm that fresh roots could give the direction. */
+function shortest(s, n, k, o, a) {
+  const correction = o.bias_correction ? 1 - a ** k : 1;
+  return exponentsOf(n.shape, o).reduce((least, exponent, i) => {
+    if (exponent === 0) return least;
+    const { shape, data } = s[`factor${i}`];
+    const trace = sum(shape.length === 1 ? data : data.filter((_, j) => j % (shape[0] + 1) === 0));
+    return least * (trace / correction + o.eps) ** -exponent;
+  }, norm(n));
+}
+
+function cap(s, direction, n, k, o, a) {
   if (o.refresh_every === 1) return direction;
   const length = norm(direction);
-  if (refreshes(k, o)) s.refresh_norm = { shape: [], data: [length] };
-  const [c] = s.refresh_norm.data;
+  const least = Math.min(length, shortest(s, n, k, o, a));
+  let c = s.refresh_norm?.data[0] ?? 0;
+  if (refreshes(k, o)) c = 64 * length < c ? c : length;
+  else if (least > 64 * c) c = least;
+  s.refresh_norm = { shape: [], data: [c] };
   return length > c ? scale(c / length, direction) : direction;
 }
 
 function shampooDirection(s, g, n, k, o, a, b) {
   if (o.diagonal) return graftDirection("adam", s, g, n, k, o);
   const direction = precondition(s, g, n, k, o, a, b);
-  if (o.graft === null) return cap(s, direction, k, o);
+  if (o.graft === null) return cap(s, direction, n, k, o, a);
   const d = graftDirection(o.graft, s, g, n, k, o);
   if (k < (o.start_step ?? 1)) return d;
   return norm(direction) === 0 ? direction : scale(norm(d) / norm(direction), direction);

@@ -19,7 +19,7 @@ const capabilities = {
   ]),
   tiers: ["primitive", "step", "trajectory"],
   profiles: ["float64"],
-  rules: ["ridge_rule", "rank_rule"],
+  rules: ["raised_ridge_rule", "rank_rule", "quiet_rule"],
 };
 
 function outputs({ tier, algorithm, options, operands, param, gradients, ...start }) {

@@ -6,7 +6,7 @@ import math
 from shampoo_ref.algorithms.composite.options import PENALTIES, CompositeOptions
 from shampoo_ref.algorithms.composite.problem import Problem
 from shampoo_ref.algorithms.composite.step import composite_update
-from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, option
+from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, option
 from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
 from shampoo_ref.backend.aliases import Array, Entries
@@ -27,12 +27,27 @@ class FullMatrixAdaGrad(CompositeOptions):
 
         x ← argmin over y in 𝒳 of  η⟨g, y⟩ + ηφ(y) + ½(y−x)ᵀH(y−x)
 
-    Give a penalty some δ > 0. Otherwise nothing resists it where no gradient has pointed yet.
+    A penalty needs `delta`. With δ = 0, nothing resists it where no gradient has pointed yet.
     """
 
-    delta: float = option(0.0, NON_NEGATIVE, "δ, outside the root.", traceable=True)
+    delta: float | None = option(
+        None,
+        NON_NEGATIVE | NONE,
+        "δ, outside the root. By default it is 0, but with a penalty you must choose it.",
+        traceable=True,
+        unset=0.0,
+    )
     _: dataclasses.KW_ONLY
     max_dim: int = option(DEFAULT_MAX_DIM, COUNT, "Refuse a block with more entries than this.")
+
+    def check_combination(self) -> None:
+        super().check_combination()
+        for name in self.given(*PENALTIES) if self.delta is None else ():
+            if not isinstance(weight := getattr(self, name), int | float) or weight:
+                raise ValueError(
+                    f"{name} needs delta. With delta=0 the penalty wipes out, in one step, all "
+                    "that no gradient has pointed at yet. Try the size of one gradient's norm"
+                )
 
     def init(self, step: Step) -> Entries:
         size = math.prod(step.shape)
@@ -54,17 +69,18 @@ class FullMatrixAdaGrad(CompositeOptions):
     def roots(self, step: Step, state: Entries) -> Entries:
         """H = basis·diag(spectrum)·basisᵀ, where the rank rule has zeroed part of the spectrum."""
         xp, limits = step.xp, step.xp.finfo(step.dtype)
+        delta = 0.0 if self.delta is None else self.delta
         normalized, scale = normalize(step.backend, state["factor"], limits.smallest_normal)
         values, basis = step.backend.eigh(normalized)
         cutoff = limits.eps**0.75 * xp.linalg.vector_norm(values, axis=1, keepdims=True)
         zeros = xp.zeros_like(values)
-        spectrum = self.delta + xp.sqrt(xp.where(values <= cutoff, zeros, values)) * xp.sqrt(scale)
+        spectrum = delta + xp.sqrt(xp.where(values <= cutoff, zeros, values)) * xp.sqrt(scale)
         spectrum = xp.where(spectrum <= xp.sqrt(cutoff) * xp.sqrt(scale), zeros, spectrum)
 
         # With no ε to hide it, underflow in S would change the step. NaN gets the step refused.
         smallest = limits.smallest_normal / limits.eps
         moving = xp.any(state["flat_grad"] != 0, axis=1, keepdims=True)
-        underflowed = moving & (scale + (limits.eps * self.delta) ** 2 < smallest)
+        underflowed = moving & (scale + (limits.eps * delta) ** 2 < smallest)
         return {"basis": basis, "spectrum": xp.where(underflowed, zeros + math.nan, spectrum)}
 
     def direction(self, step: Step, state: Entries) -> Entries:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import difflib
 import functools
+import importlib
 import inspect
 import math
 import re
@@ -12,6 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 T = TypeVar("T")
+
+_SPECIALIZED: dict[tuple[str, type], type[Any]] = {}
 
 
 class Rule(NamedTuple):
@@ -63,15 +66,29 @@ class Declaration(NamedTuple):
     doc: str
     traceable: bool
     saved: bool
+    unset: Any = None
+
+    @property
+    def recorded_default(self) -> Any:
+        return self.unset if self.default is None else self.default
 
 
-def option(default: T, rule: Rule, doc: str, *, traceable: bool = False, saved: bool = True) -> T:
+def option(
+    default: T,
+    rule: Rule,
+    doc: str,
+    *,
+    traceable: bool = False,
+    saved: bool = True,
+    unset: Any = None,
+) -> T:
     """Declare an option, as the default of a dataclass field.
 
     A `traceable` option may change between steps, and may be an array under `jit`: a stage must
     not branch on it. A `saved` option is recorded in checkpoints, and must match on loading.
+    There, None counts as `unset`: the value that it stands for wherever it is not refused.
     """
-    declaration = Declaration(default, rule, doc, traceable, saved)
+    declaration = Declaration(default, rule, doc, traceable, saved, unset)
     return dataclasses.field(default=default, metadata={"option": declaration})
 
 
@@ -138,8 +155,11 @@ class Options:
 
     def settings(self) -> dict[str, Any]:
         """The options that a checkpoint records."""
-        declarations = self.declarations()
-        return {name: value for name, value in self.values().items() if declarations[name].saved}
+        return {
+            name: found.unset if (value := getattr(self, name)) is None else value
+            for name, found in self.declarations().items()
+            if found.saved
+        }
 
     def with_traced(self, values: Mapping[str, Any]) -> Self:
         """A copy in which some traceable options are arrays, which cannot be validated."""
@@ -177,9 +197,25 @@ def publish(function: Any, options: type[Options], *leading: str) -> None:
 def specialize(base: type[T], options: type[Options], module: str, **attributes: Any) -> type[T]:
     """A subclass of an optimizer class, whose constructor takes `params` and then `options`."""
 
+    if (module, options) in _SPECIALIZED:
+        return _SPECIALIZED[module, options]
+
     def __init__(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
         cast(Any, base).__init__(self, params, *args, **kwargs)
 
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        """pickle finds a class by its name, and one that `from_method` made has none."""
+        create, args, *rest = cast(Any, base).__reduce_ex__(self, max(protocol, 2))
+        if type(self) is made:
+            create, args = _blank, (module, options)
+        return create, args, *rest
+
     publish(__init__, options, "self", "params")
     attributes |= {"method_class": options, "__init__": __init__, "__module__": module}
-    return type(options.__name__, (base,), attributes | {"__doc__": __init__.__doc__})
+    attributes |= {"__doc__": __init__.__doc__, "__reduce_ex__": __reduce_ex__}
+    made = _SPECIALIZED[module, options] = type(options.__name__, (base,), attributes)
+    return made
+
+
+def _blank(module: str, options: type[Options]) -> Any:
+    return object.__new__(importlib.import_module(module).from_method(options))

@@ -37,6 +37,17 @@ def check_normal(method: Method, *names: str) -> None:
             )
 
 
+def has_full_factor(length: int, max_dim: int | None) -> bool:
+    """Another treatment of a long axis is another algorithm, so it must be asked for."""
+    if max_dim is None and length > DEFAULT_MAX_DIM:
+        raise ValueError(
+            f"an axis of length {length:,} needs a {length:,}×{length:,} factor. Cut it with "
+            f"block_size, set max_dim={DEFAULT_MAX_DIM} to do without a full factor there (or "
+            f"max_dim={length} to keep one), or put it in a group with diagonal=True"
+        )
+    return max_dim is None or length <= max_dim
+
+
 @dataclasses.dataclass(frozen=True)
 class KroneckerOptions(Method):
     """The options of every method that keeps one factor per axis."""
@@ -49,10 +60,12 @@ class KroneckerOptions(Method):
         "Raise the factors to minus these powers: one for every axis, or one each. By default, "
         "1/(2r) for r axes.",
     )
-    max_dim: int = option(
-        DEFAULT_MAX_DIM,
-        COUNT,
-        "An axis longer than this after blocking keeps only its factor's diagonal.",
+    max_dim: int | None = option(
+        None,
+        COUNT | NONE,
+        "An axis longer than this after blocking keeps only its factor's diagonal. By default, "
+        f"one longer than {DEFAULT_MAX_DIM} is refused.",
+        unset=DEFAULT_MAX_DIM,
     )
     refresh_every: int = option(
         1, COUNT, "F: recompute the roots on steps 1 to F, then on multiples of F."
@@ -118,7 +131,7 @@ class KroneckerOptions(Method):
             state["squares"] = step.zeros(*step.shape)
         for axis in self.axis_exponents(step.shape):
             size = step.shape[axis]
-            shape = (size, size) if size <= self.max_dim else (size,)
+            shape = (size, size) if has_full_factor(size, self.max_dim) else (size,)
             state[f"factor{axis}"] = step.zeros(*shape)
             if self.keeps_roots:
                 state[f"root{axis}"] = step.zeros(*shape)

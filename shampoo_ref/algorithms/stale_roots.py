@@ -1,13 +1,39 @@
 """The cap, which keeps stale roots from magnifying a direction that they have never seen."""
 
+from typing import Any
+
 from shampoo_ref.algorithms.method import Step
-from shampoo_ref.algorithms.shampoo_options import KroneckerOptions
-from shampoo_ref.backend.aliases import Entries
+from shampoo_ref.backend.aliases import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, limit
 
+# The quiet rule: a cap this many times too small would all but freeze the block.
+_QUIET = 64
 
-def cap(options: KroneckerOptions, step: Step, state: Entries) -> Entries:
+
+def cap(shampoo: Any, step: Step, state: Entries) -> Entries:
     """A refresh records c = ‖U‖, and until the next one no direction is longer."""
-    norm = block_norms(step.backend, state["direction"])
-    most = step.select(options.refreshes(step.k), norm, state["refresh_norm"])
-    return {"direction": limit(step.backend, state["direction"], norm, most), "refresh_norm": most}
+    xp, backend, most = step.xp, step.backend, state["refresh_norm"]
+    norm = block_norms(backend, state["direction"])
+    if (refreshes := shampoo.refreshes(step.k)) is not False:
+        most = step.select(refreshes, xp.where(_QUIET * norm < most, most, norm), most)
+
+    def raised() -> Array:
+        least = xp.minimum(norm, _shortest_fresh_direction(shampoo, step, state))
+        return xp.where(least > _QUIET * most, least, most)
+
+    if backend.can_branch(norm):
+        recorded = backend.cond(xp.any(norm > _QUIET * most), raised, lambda: most)
+    else:
+        recorded = raised()
+    direction = limit(backend, state["direction"], norm, recorded)
+    return {"direction": direction, "refresh_norm": recorded}
+
+
+def _shortest_fresh_direction(shampoo: Any, step: Step, state: Entries) -> Array:
+    """‖N‖·Π(trace + ε)^(−e), since no eigenvalue of a factor is above its trace."""
+    xp, length = step.xp, block_norms(step.backend, state["signal"])
+    for axis, exponent in shampoo.axis_exponents(step.shape).items():
+        factor = shampoo.estimate(step, state[f"factor{axis}"])
+        trace = xp.sum(factor if factor.ndim == 2 else xp.linalg.diagonal(factor), axis=1)
+        length = length * (trace + shampoo.eps) ** -exponent
+    return length

@@ -71,6 +71,10 @@ class Tuning:
         """The most items that `map` works on at once."""
         return 1
 
+    def can_branch(self, array: Array) -> bool:
+        """Whether it is cheap to choose by this array's values, to skip work that has no effect."""
+        return True
+
     def eigh_cost(self, matrices: Array) -> float:
         """How many products of these matrices take as long as `eigh`. 0 leaves them to `eigh`."""
         return 0

@@ -3,7 +3,8 @@
 from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Array
 
-RIDGE_IN_ULPS = 4
+# (4u)² for float32's u. Below it, a root would magnify a float32 gradient's own rounding.
+_LEAST_FLOOR = 2.0**-42
 
 
 def root_by_eigh(backend: Backend, factors: Array, exponent: float, eps: Array) -> Array:
@@ -20,9 +21,12 @@ def root_by_eigh(backend: Backend, factors: Array, exponent: float, eps: Array) 
 
 
 def ridge(backend: Backend, norm: Array, eps: Array) -> Array:
-    """ε_A = max(ε, 4u‖A‖_F): the ridge never falls below the factor's rounding level."""
-    xp = backend.xp
-    return xp.maximum(eps, RIDGE_IN_ULPS * xp.finfo(norm.dtype).eps * norm)
+    """ε_A = max(ε, floor·‖A‖_F): the ridge never falls below what is only rounding."""
+    return backend.xp.maximum(eps, ridge_floor(float(backend.xp.finfo(norm.dtype).eps)) * norm)
+
+
+def ridge_floor(ulp: float) -> float:
+    return max(4 * ulp, _LEAST_FLOOR)
 
 
 def normalize(backend: Backend, factors: Array, floor: Array) -> tuple[Array, Array]:

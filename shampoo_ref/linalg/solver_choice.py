@@ -8,7 +8,7 @@ from shampoo_ref.backend import Backend
 from shampoo_ref.backend.aliases import Array, Entries
 from shampoo_ref.linalg import iteration
 from shampoo_ref.linalg.factors import concat
-from shampoo_ref.linalg.roots import RIDGE_IN_ULPS, normalize, ridge, root_by_eigh
+from shampoo_ref.linalg.roots import normalize, ridge, ridge_floor, root_by_eigh
 
 _ITERATION_ULPS = 16  # What the iteration's own rounding can do to a root.
 
@@ -67,7 +67,7 @@ def _root_by_products(
     """
     xp, size = backend.xp, factors.shape[1]
     ulp = float(xp.finfo(factors.dtype).eps)
-    enough = iteration.rounds_for(p, 1 / ((RIDGE_IN_ULPS - 1) * ulp))
+    enough = iteration.rounds_for(p, 1 / (ridge_floor(ulp) - ulp))
     affords_any = budget >= _PER_ROUND * (enough + 1) + _BESIDES_ROUNDS
     rounds = enough if affords_any else _FLAT_ROUNDS
     normalized, scale = normalize(backend, factors, eps)

@@ -18,7 +18,9 @@ def flops(method: Method, block: Shape, refresh: float | None = None) -> float:
     """`refresh` is 1 on a step that refreshes and 0 on another. By default, it is the average."""
     if refresh is None:
         refresh = 1 / getattr(method, "refresh_every", 1)
-    longest = 0 if getattr(method, "diagonal", False) else getattr(method, "max_dim", math.inf)
+    longest = (
+        0 if getattr(method, "diagonal", False) else getattr(method, "max_dim", None) or math.inf
+    )
     sizes = [size for size in block if size <= longest]
     products = math.prod(block) * (4 * sum(sizes) + _PASSES * _FLOPS_PER_PASS)
     return products + refresh * sum(_EIGH_CUBIC * n**3 + _EIGH_QUADRATIC * n**2 for n in sizes)

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import tempfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +20,8 @@ from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.state import ParameterState, Run, State, templates, unstack
 
-FORMAT_VERSION = 1
-_HEADER_KEY = "shampoo_ref"
+FORMAT_VERSION = 2  # Version 1 has no checksum.
+_HEADER_KEY, _CHECKSUM_KEY = "shampoo_ref", "crc32"
 
 
 class CheckpointError(ValueError):
@@ -55,6 +56,7 @@ class Checkpoint:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file. One that is already there is replaced only once the new one is whole."""
+        from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
         arrays, described = {}, []
@@ -69,11 +71,17 @@ class Checkpoint:
             "skipped_steps": self.skipped_steps,
             "parameters": described,
         }
+        metadata = {_HEADER_KEY: (text := json.dumps(header)), _CHECKSUM_KEY: _crc(text, arrays)}
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder, "checkpoint")
             draft.touch()
             mode = draft.stat().st_mode  # safetensors would make it private, whatever the umask.
-            save_file(arrays, draft, {_HEADER_KEY: json.dumps(header)})
+            try:
+                save_file(arrays, draft, metadata)
+            except SafetensorError as error:
+                raise OSError(f"cannot write {path}: {error}") from None
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())  # Or else a crash could leave neither file whole.
             draft.chmod(mode)
             draft.replace(path)
 
@@ -83,13 +91,18 @@ class Checkpoint:
 
         try:
             with safe_open(Path(path), framework="numpy") as file:
-                header = json.loads((file.metadata() or {})[_HEADER_KEY])
-                check_version(header["version"])
-                parameters = {
-                    described["name"]: _read_parameter(file, index, described)
-                    for index, described in enumerate(header["parameters"])
-                }
-                return cls(parameters, int(header["skipped_steps"]))
+                metadata, keys = file.metadata() or {}, file.keys()
+                header = json.loads(text := metadata[_HEADER_KEY])
+                check_version(header["version"], FORMAT_VERSION)
+                arrays = {key: file.get_tensor(key) for key in keys}
+            has_checksum = header["version"] > 1 or _CHECKSUM_KEY in metadata
+            if has_checksum and metadata[_CHECKSUM_KEY] != _crc(text, arrays):
+                raise ValueError("its checksum does not match")
+            parameters = {
+                described["name"]: _read_parameter(arrays, index, described)
+                for index, described in enumerate(header["parameters"])
+            }
+            return cls(parameters, int(header["skipped_steps"]))
         except CheckpointError:
             raise
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -147,11 +160,11 @@ def check_names(names: Sequence[str], checkpoint: Checkpoint) -> None:
         raise CheckpointError(f"{error}. Checkpoint.renamed maps one name to another") from None
 
 
-def check_version(version: Any) -> None:
-    if version != FORMAT_VERSION:
+def check_version(version: Any, newest: int) -> None:
+    if version not in range(1, newest + 1):
         raise CheckpointError(
             f"the checkpoint has format version {version!r}, but this release of shampoo-ref "
-            f"reads version {FORMAT_VERSION}"
+            f"reads only up to version {newest}"
         )
 
 
@@ -162,10 +175,11 @@ def check_options(method: Method, algorithm: Any, saved: Mapping[str, Any], wher
         )
     # An option that the checkpoint lacks is newer than it, so the run had the default.
     declarations = method.declarations()
+    defaults = {name: found.recorded_default for name, found in declarations.items()}
     differences = [
         f"{name}={old!r} in the checkpoint, {new!r} here"
         for name, new in recorded_options(method).items()
-        if (old := _as_json(saved.get(name, declarations[name].default))) != new
+        if (old := _as_json(saved.get(name, defaults[name]))) != new
     ]
     differences += [f"{name} is unknown here" for name in saved if name not in declarations]
     if differences:
@@ -222,9 +236,17 @@ def _on_host(backend: Backend, runs: Sequence[Run]) -> Entries:
     return {name: concat(np, [backend.to_numpy(part[name]) for part in parts]) for name in parts[0]}
 
 
-def _read_parameter(file: Any, index: int, described: Mapping[str, Any]) -> SavedParameter:
+def _crc(header: str, arrays: Entries) -> str:
+    crc = zlib.crc32(header.encode())
+    for key, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{key} {array.dtype} {list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1), crc)
+    return f"{crc:08x}"
+
+
+def _read_parameter(arrays: Entries, index: int, described: Mapping[str, Any]) -> SavedParameter:
     regions = tuple(
-        {entry: file.get_tensor(f"{index}/{number}/{entry}") for entry in entries}
+        {entry: arrays[f"{index}/{number}/{entry}"] for entry in entries}
         for number, entries in enumerate(described["regions"])
     )
     options, shape = dict(described["options"]), tuple(described["shape"])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
 from shampoo_ref.backend.aliases import Shape
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.state import templates
@@ -20,6 +21,7 @@ class ParameterSummary(NamedTuple):
     blocks: dict[Shape, int]
     factors: dict[Shape, int]
     state_bytes: int
+    has_long_axis: bool = False  # If so, the optimizer will refuse it.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,11 +38,18 @@ class Summary:
         rows = [("parameter", "shape", "blocks", "factors", "state")]
         rows += [
             (name, str(shape), _tally(blocks, ""), _tally(factors, "diag "), format_bytes(size))
-            for name, shape, blocks, factors, size in self.parameters
+            for name, shape, blocks, factors, size, _ in self.parameters
         ]
         rows.append(("total", "", "", "", format_bytes(self.state_bytes)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [
+            f"{row.name!r} has an axis longer than {DEFAULT_MAX_DIM}, so it needs block_size, "
+            "max_dim or diagonal=True."
+            for row in self.parameters
+            if row.has_long_axis
+        ]
+        return "\n".join(lines)
 
 
 def summarize(methods: Sequence[Method], slots: Sequence[Slot]) -> Summary:
@@ -48,6 +57,8 @@ def summarize(methods: Sequence[Method], slots: Sequence[Slot]) -> Summary:
 
 
 def _summarize_slot(method: Method, slot: Slot) -> ParameterSummary:
+    if may_refuse := getattr(method, "max_dim", 0) is None:
+        method = method.with_traced({"max_dim": math.inf})
     blocks: Counter[Shape] = Counter()
     factors: Counter[Shape] = Counter()
     size = 0
@@ -58,7 +69,10 @@ def _summarize_slot(method: Method, slot: Slot) -> ParameterSummary:
             size += len(held) * math.prod(array.shape[1:]) * array.itemsize
             if name.startswith("factor"):
                 factors[array.shape[1:]] += len(held)
-    return ParameterSummary(slot.name, slot.tiling.shape, dict(+blocks), dict(+factors), size)
+    refused = may_refuse and any(shape[0] > DEFAULT_MAX_DIM for shape in factors)
+    return ParameterSummary(
+        slot.name, slot.tiling.shape, dict(+blocks), dict(+factors), size, refused
+    )
 
 
 def format_bytes(size: float) -> str:

@@ -176,7 +176,7 @@ class Theorem:
         if (method.block_size or math.inf) < max(self.shape):
             yield Violation("block_size", method.block_size, "one block")
         exponents = method.axis_exponents(self.shape)
-        if any(self.shape[axis] > method.max_dim for axis in exponents):
+        if any(self.shape[axis] > (method.max_dim or math.inf) for axis in exponents):
             yield Violation("max_dim", method.max_dim, "full factors")
         if exponents and not math.isclose(sum(exponents.values()), 0.5):
             yield Violation("exponents", method.exponents, "exponents that sum to 1/2")

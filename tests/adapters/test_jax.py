@@ -1,6 +1,7 @@
 """JAX's own conventions, with the real libraries. The guide is NumPy's run."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import optax
 import pytest
 
 import shampoo_ref as sr
+from shampoo_ref.adapters import jax as adapter
 from shampoo_ref.adapters.jax import adamw_shampoo, mixed
 from tests.support.expected import exact_total
-from tests.support.interfaces import NumPy, draw, relative_error
+from tests.support.interfaces import NumPy, draw, function_name, relative_error
 
 SHAPES = {"b": (4,), "w": (5, 4)}
 START, *GRADIENTS = draw(SHAPES, 7, dtype=np.float32)
@@ -63,6 +65,7 @@ def test_scan_keeps_true_float64_and_the_users_setting(x64):
         assert relative_error(ours.regions[0][name], theirs.regions[0][name]) < 1e-15
 
 
+@pytest.mark.filterwarnings("ignore:step 3 was skipped")
 def test_a_schedule_counts_the_steps_that_were_taken():
     schedule = optax.linear_schedule(0.0, 0.5, 6)
     bad = jax.tree.map(lambda grad: grad * np.nan, START)
@@ -120,7 +123,7 @@ def test_donated_buffers():
 def test_bfloat16_is_float64_rounded():
     grad = jnp.asarray(GRADIENTS[0]["w"], jnp.bfloat16)
     tx = adamw_shampoo(1.0)
-    update, _ = jax.jit(tx.update)(grad, tx.init(grad))
+    update, _ = jax.jit(tx.update)(grad, tx.init(grad), grad)
     expected, _ = exact_total("AdamWShampoo", [np.asarray(grad, np.float64)])
     np.testing.assert_array_equal(update, expected.astype(jnp.bfloat16), strict=True)
 
@@ -147,6 +150,7 @@ def test_a_mask_leaves_other_leaves_to_another_optimizer():
     assert relative_error(params["b"], START["b"] - sum(g["b"] for g in GRADIENTS)) < 3e-7
 
 
+@pytest.mark.filterwarnings("ignore:step 3 was skipped")
 def test_a_mixed_model_gets_adamw_for_vectors_and_skips_as_one():
     tx = mixed(adamw_shampoo(0.1), adamw_shampoo(0.01, 0.9, 0.99, diagonal=True))
     bad = GRADIENTS[0] | {"b": np.full(4, np.nan, np.float32)}
@@ -268,3 +272,94 @@ def test_large_parts_of_a_mixed_model_skip_as_one(spoiled):
     for name, its in {"w": options, "embed": {"diagonal": True}}.items():
         alone = NumPy("AdamWShampoo", {name: start[name]}, lr=0.1, **its)
         assert_close(params, alone.step(*({name: grads[name]} for grads in gradients)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("params", [START, None], ids=["params", "no params"])
+def test_narrow_gradients_do_not_round_the_update(dtype, params):
+    grads, tx = jax.tree.map(lambda g: jnp.asarray(g, dtype), GRADIENTS[0]), adamw_shampoo(2.0**-20)
+    updates, _ = jax.jit(tx.update)(grads, tx.init(START), params)
+    expected, _ = exact_total("AdamWShampoo", [np.asarray(grads["w"], np.float64)])
+    assert relative_error(np.asarray(updates["w"]) * 2**20, expected) < 1e-7
+
+
+def on_each_device(update):
+    mesh, whole = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P()
+    return jax.jit(jax.shard_map(update, mesh=mesh, in_specs=whole, out_specs=whole))
+
+
+def two_runs(update):
+    def first_of_two(*given):
+        both = jax.vmap(update)(*jax.tree.map(lambda x: jnp.stack([x, x]), given))
+        return jax.tree.map(lambda x: x[0], both)
+
+    return jax.jit(first_of_two)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, on_each_device, two_runs])
+@pytest.mark.parametrize("on_nonfinite", ["raise", "skip"])
+def test_under_jit_only_a_skipped_step_warns(wrap, on_nonfinite):
+    part = functools.partial(adamw_shampoo, on_nonfinite=on_nonfinite)
+    tx = mixed(part(), part(diagonal=True))
+    update, state, messages = wrap(tx.update), tx.init(START), []
+    for grads in (GRADIENTS[0], GRADIENTS[1] | {"w": START["w"] * np.nan}, GRADIENTS[1]):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            _, state = jax.block_until_ready(update(grads, state))
+        messages.append({str(w.message).partition(" is not")[0] for w in caught})
+    expected = {"step 2 was skipped, since the gradient or the step of parameter 'w'"}
+    assert messages == [set(), expected if on_nonfinite == "raise" else set(), set()]
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: mixed(tx, optax.adam(0.1))])
+def test_map_params_finds_nothing_of_ours_shaped_like_a_parameter(wrap):
+    tx = wrap(adamw_shampoo())
+    state = tx.init(START)
+    marked = optax.tree.map_params(
+        tx, lambda _: "param", state, transform_non_params=lambda _: "other"
+    )
+    assert jax.tree.structure(marked) == jax.tree.structure(state)
+    assert jax.tree.leaves(marked).count("param") == (
+        0 if isinstance(state, adapter.ShampooState) else 2
+    )
+    for its in (tx, wrap(adamw_shampoo())):  # The second has made no state.
+        jax.tree.map(np.testing.assert_array_equal, optax.tree.map_params(its, abs, state), state)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: mixed(tx, tx)])
+def test_parameters_may_hold_functions_where_the_gradients_hold_none(wrap):
+    tx, model = wrap(adamw_shampoo(0.1, weight_decay=0.5)), START | {"activation": jax.nn.relu}
+    state = tx.init(START | {"activation": None})
+    updates, _ = tx.update(GRADIENTS[0] | {"activation": None}, state, model)
+    assert updates.pop("activation") is None
+    assert_close(optax.apply_updates(START, updates), guide(GRADIENTS[:1], weight_decay=0.5))
+
+
+def test_strict_promotion_and_injected_defaults_change_nothing(algorithm):
+    factory = getattr(adapter, function_name(algorithm))
+    tx = optax.inject_hyperparams(factory)(0.125)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        state, update, params = tx.init(START), jax.jit(tx.update), START
+        for grads in GRADIENTS[:2]:
+            updates, state = update(grads, state)
+            params = optax.apply_updates(params, updates)
+    expected = NumPy(algorithm, START, lr=0.125).step(*GRADIENTS[:2]).values()
+    assert relative_error(np.asarray(params["w"]), expected["w"]) < 1e-6
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jit", "eager"])
+def test_injected_weight_decay_without_parameters_is_refused(wrap):
+    tx = optax.inject_hyperparams(adamw_shampoo)(weight_decay=0.1)
+    with pytest.raises(Exception, match=r"update\(grads, state, params\)"):
+        jax.block_until_ready(wrap(tx.update)(GRADIENTS[0], tx.init(START)))
+
+
+def test_a_derivative_is_refused_unless_it_stops_before_the_step():
+    tx = adamw_shampoo(1.0)
+
+    def total(x, stop):
+        return jnp.sum(x * tx.update(stop(x), tx.init(x))[0])
+
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.jit(jax.grad(total), static_argnums=1)(jnp.ones(1), lambda x: x)
+    assert jax.grad(total)(jnp.ones(1), jax.lax.stop_gradient) == pytest.approx(-(0.05**0.5))

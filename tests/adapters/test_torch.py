@@ -1,7 +1,12 @@
 """Torch's own conventions, with the real library. The guide is NumPy's run."""
 
 import copy
+import inspect
 import io
+import os
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +14,7 @@ import torch
 from torch import nn
 
 import shampoo_ref as sr
+from shampoo_ref.adapters import numpy as for_numpy
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
 from tests.support.expected import exact_total
@@ -336,3 +342,133 @@ def test_a_compiled_step_is_the_eager_one(device):
         return param.detach()
 
     assert torch.equal(run(torch.compile), run(lambda step: step))
+
+
+def foreign_names():
+    """Of torch.optim, and of the peers that are Torch optimizers."""
+    import pytorch_optimizer as po
+    import torch_optimizer
+
+    classes = [found for found in vars(torch.optim).values() if isinstance(found, type)]
+    classes += [po.Shampoo, po.SOAP, po.Muon, torch_optimizer.Shampoo]
+    names = {name for found in classes for name in inspect.signature(found).parameters}
+    # The last two only choose among kernels.
+    return (names | {"use_muon"}) - {"params", "defaults", "kwargs", "foreach", "fused"}
+
+
+def test_no_option_of_another_optimizer_is_ignored(algorithm):
+    optimizer_class, param = getattr(adapter, algorithm), nn.Parameter(torch.ones(2))
+    for name in foreign_names() - optimizer_class.method_class.declarations().keys():
+        with pytest.raises(TypeError, match=f"no option '{name}'"):
+            optimizer_class([{"params": [param], name: 0.5}])
+    for settings in ({"use_muon": False}, {"maximize": True}):
+        with pytest.raises(TypeError, match="would be ignored"):
+            optimizer_class([{"params": [param]} | settings])
+    optimizer = optimizer_class([{"params": [param], "name": "mine", "maximize": False}])
+    optimizer.param_groups[0]["maximize"], param.grad = True, torch.ones(2)
+    with pytest.raises(TypeError, match="no option 'maximize'"):
+        optimizer.step()
+    with pytest.raises(TypeError, match="lr is set in each of param_groups"):
+        optimizer.lr = 0.5
+    optimizer.load_state_dict(optimizer.state_dict())  # As a file of an earlier release may be.
+    optimizer.step()
+
+
+def twins():
+    torch.manual_seed(0)
+    models = nn.Linear(3, 2), nn.Linear(3, 2)
+    for param in (param for model in models for param in model.parameters()):
+        param.grad = torch.randn_like(param)
+    return models, AdamWShampoo([{"params": model.named_parameters()} for model in models])
+
+
+def test_equal_names_are_told_apart(tmp_path):
+    from shampoo_ref.conformance.cli import main
+    from shampoo_ref.conformance.recorder import record
+
+    (models, optimizer), (others, loaded) = twins(), twins()
+    with record(optimizer, tmp_path / "run.npz"):
+        optimizer.step()
+    optimizer.save(tmp_path / "state")
+    loaded.load(tmp_path / "state")
+    assert list(loaded.checkpoint().parameters) == ["weight", "bias", "weight#2", "bias#2"]
+    for model, other in zip(models, others, strict=True):
+        momentum = loaded.state[other.weight]["momentum"][0]
+        torch.testing.assert_close(momentum, 0.05 * model.weight.grad.double())
+    assert np.load(tmp_path / "run.npz")["grads/weight#2"].shape == (1, 2, 3)
+    assert main(["replay", str(tmp_path / "run.npz")]) == 0
+
+
+def test_groups_in_another_order_are_refused():
+    groups = [{"params": [(name, nn.Parameter(torch.ones(2)))]} for name in "ab"]
+    saved = AdamWShampoo(copy.deepcopy(groups)).state_dict()
+    with pytest.raises(sr.CheckpointError, match="'b' would get the state of 'a'"):
+        AdamWShampoo(groups[::-1]).load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [{"lr": -3e-5}, {"betas": (np.float64(0.9), 1.0)}, {"eps": 1e-3}, {"block_size": 2}],
+    ids=str,
+)
+def test_whatever_a_group_holds_is_saved_and_loads(written, tmp_path):
+    run, resumed = Torch("AdamWShampoo", START).step(GRADIENTS[0]), Torch("AdamWShampoo", START)
+    before = run.snapshot()[1]
+    run.optimizer.param_groups[0].update(written)
+    resumed.optimizer.load_state_dict(through_a_file(copy.deepcopy(run.optimizer).state_dict()))
+    run.optimizer.save(tmp_path / "state")
+    np.testing.assert_equal([run.snapshot()[1], resumed.snapshot()[1]], [before, before])
+    loaded = {name: resumed.optimizer.param_groups[0][name] for name in written}
+    assert loaded == ({"block_size": None} if "block_size" in written else written)
+
+
+def test_a_lazy_module_trains_as_an_eager_one():
+    lazy, plain = network(), network()
+    lazy[0] = nn.LazyLinear(5, dtype=torch.float64)
+    optimizer = AdamWShampoo(mixed_groups(lazy))
+    optimizer.step()
+    lazy.load_state_dict(plain.state_dict())
+    assert_same(
+        train(lazy, optimizer, range(3)), train(plain, AdamWShampoo(mixed_groups(plain)), range(3))
+    )
+
+
+class Variant(sr.methods.Shampoo):
+    pass
+
+
+@pytest.mark.parametrize("method", [sr.methods.Shampoo, Variant])
+def test_a_pickled_optimizer_goes_on(method):
+    """The pickles are this test's own."""
+    model, unbroken = network(), network()
+    optimizer = adapter.from_method(method)(model.parameters())
+    twin, twin_optimizer = pickle.loads(pickle.dumps((train(model, optimizer, [0]), optimizer)))
+    assert type(twin_optimizer) is type(optimizer)
+    train(unbroken, adapter.Shampoo(unbroken.parameters()), [0, 1])
+    assert_same(train(twin, twin_optimizer, [1]), unbroken)
+    in_place = for_numpy.from_method(method)(np.ones(2), lr=0.5)
+    assert pickle.loads(pickle.dumps(in_place)).lr == 0.5
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, torch
+from shampoo_ref.adapters.torch import Shampoo
+
+params = [torch.zeros(256, 256, requires_grad=True) for _ in range(8)]
+optimizer = Shampoo(params, lr=1.0)
+
+def train():
+    threading.main_thread().join()
+    for param in params:
+        param.grad = torch.eye(256)
+    optimizer.step()
+    print(round(sum(param.trace().item() for param in params)))
+
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_threaded_step_after_the_main_thread_has_ended():
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
+    assert subprocess.check_output(command, env=environment, text=True) == "-2048\n"

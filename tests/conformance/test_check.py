@@ -1,6 +1,7 @@
 """The runner's verdicts, and the check command as users run it."""
 
 import io
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,8 @@ from rich.console import Console
 from shampoo_ref.conformance.checking.results import Report
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.cli import main
+from shampoo_ref.conformance.families.shampoo.mistakes import LowRidgeFloor
+from shampoo_ref.conformance.families.shampoo.option_mistakes import NoQuietRule
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.port import Capabilities, NotCovered, PortStopped
 from shampoo_ref.conformance.reports import terminal
@@ -55,7 +58,7 @@ def test_what_a_port_does_not_claim_is_not_covered():
         "adamw_shampoo/trajectory/graft-sgd": "option graft=sgd",
         "adamw_shampoo/trajectory/p-3": "option p",
         "adamw_shampoo/trajectory/vector": "order 1",
-        "adamw_shampoo/trajectory/ridge-rule-float64": "ridge_rule",
+        "adamw_shampoo/trajectory/ridge-rule-raised": "raised_ridge_rule",
         "adamw_shampoo/step/tall": "tier step",
         "shampoo/trajectory/tall": "algorithm shampoo",
     }.items():
@@ -157,3 +160,27 @@ def test_bad_arguments_are_refused_before_any_work(arguments, cause, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["check", *arguments])
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+@pytest.mark.parametrize("arguments", [["check", "--peer", "torch-optimizer"], ["reproduce", "-h"]])
+def test_output_that_is_not_utf8_is_no_error(arguments, encoding):
+    command = [sys.executable, "-m", "shampoo_ref.conformance", *arguments]
+    environment = os.environ | {"PYTHONIOENCODING": encoding}
+    done = subprocess.run(command, env=environment, capture_output=True, encoding=encoding)
+    assert "UnicodeEncodeError" not in done.stderr
+    assert ("It matches" if "check" in arguments else "usage") in done.stdout
+
+
+def test_a_port_of_the_rules_of_version_1_still_passes():
+    class Released(LowRidgeFloor, NoQuietRule):
+        def capabilities(self):
+            return msgspec.structs.replace(
+                super().capabilities(), rules=["ridge_rule", "rank_rule"]
+            )
+
+    report = check_port(Released())
+    assert report.verdict == "passed"
+    assert any(
+        r.id.endswith("ridge-rule-float32") and r.verdict == "passed" for r in report.results
+    )

@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -168,3 +169,29 @@ def test_the_summary_is_what_the_state_takes(interface, algorithm):
         assert row.state_bytes == sum(x.nbytes for region in regions for x in region.values())
     assert summary.parameters[1].blocks == {(3, 3): 1, (2, 3): 1}
     assert "1 of 3x3, 1 of 2x3" in str(summary)
+
+
+def test_no_flipped_bit_changes_what_is_loaded(tmp_path):
+    path, run = tmp_path / "state", NumPy("Shampoo", {"w": np.ones(2)}).step({"w": np.ones(2)})
+    run.optimizer.save(path)
+    whole, loaded = path.read_bytes(), 0
+    for bit in range(8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        with contextlib.suppress(sr.CheckpointError):
+            np.testing.assert_equal(vars(sr.Checkpoint.load(path)), vars(run.checkpoint()))
+            loaded += 1
+    assert loaded < 8
+
+
+def test_a_full_disk_is_an_oserror_and_leaves_nothing_behind(tmp_path):
+    resource = pytest.importorskip("resource")
+    saved, limits = halfway(NumPy).checkpoint(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            saved.save(tmp_path / "state")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []

@@ -209,10 +209,15 @@ def test_a_parameter_that_changed_shape_is_refused(interface, algorithm):
 
 
 @pytest.mark.parametrize("name", ["AdamWShampoo", "Shampoo", "SOAP", "KLShampoo", "Muon"])
-def test_an_embedding_trains_at_defaults_in_little_memory(name):
+def test_an_embedding_trains_in_little_memory(name):
     (target,) = draw({"embedding": (50257, 64)}, dtype=np.float32)
     tracemalloc.start()
-    run = NumPy(name, {"embedding": np.zeros_like(target["embedding"])}, lr=0.1)
+    run = NumPy(
+        name,
+        {"embedding": np.zeros_like(target["embedding"])},
+        lr=0.1,
+        **supported(name, max_dim=4096),
+    )
     for _ in range(2):
         run.step({"embedding": run.params["embedding"] - target["embedding"]})
     _, peak = tracemalloc.get_traced_memory()
@@ -223,7 +228,7 @@ def test_an_embedding_trains_at_defaults_in_little_memory(name):
 
 def test_an_embedding_keeps_only_its_long_factor_diagonal(interface):
     (grads,) = draw({"embedding": (50257, 64)}, dtype=np.float32)
-    run = interface("AdamWShampoo", {"embedding": 0 * grads["embedding"]}).step(grads)
+    run = interface("AdamWShampoo", {"embedding": 0 * grads["embedding"]}, max_dim=4096).step(grads)
     (state,) = run.checkpoint().parameters["embedding"].regions
     assert (state["factor0"].shape, state["factor1"].shape) == ((1, 50257), (1, 64, 64))
     assert np.vdot(run.values()["embedding"], grads["embedding"]) < 0

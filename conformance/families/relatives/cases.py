@@ -22,7 +22,7 @@ def _float64(d: Drafter) -> Drafter:
     return dataclasses.replace(d, profiles=("float64",))
 
 
-def _common(d: Drafter, rows: int = _SHAPE[0]) -> Iterator[Draft]:
+def _common(d: Drafter, rows: int = _SHAPE[0], tiny: str = "tiny") -> Iterator[Draft]:
     """`rows` is for the extreme scales, where no ε steadies a factor's null space."""
     wide, grads = _float64(d), d.random("scaled", 5, *_SHAPE)
     yield d.trajectory("matrix", "Random gradients.", _SHAPE, 6)
@@ -32,7 +32,7 @@ def _common(d: Drafter, rows: int = _SHAPE[0]) -> Iterator[Draft]:
     yield d.trajectory("zero_start", "Two zero gradients, then others.", gradients=late)
     yield wide.trajectory("rank_one", "A constant gradient of rank 1.", gradients=[_RANK_ONE] * 4)
     # A zero parameter, since rounding it would hide a tiny update.
-    for name, scale in (("huge", 2.0**66), ("tiny", 2.0**-66)):
+    for name, scale in (("huge", 2.0**66), (tiny, 2.0**-66)):
         about = f"Gradients of scale {scale:.0e}."
         scaled = scale * grads[:, :rows]
         yield wide.trajectory(name, about, gradients=scaled, param=np.zeros(scaled.shape[1:]))
@@ -68,6 +68,9 @@ def _kl_shampoo(d: Drafter) -> Iterator[Draft]:
     about = "The ridge's floor is above ε, and bounds the roots of a constant rank-1 gradient."
     yield wide.trajectory("floor", about, gradients=[2.0**12 * _RANK_ONE] * 2, eps=1e-12)
     yield wide.trajectory("max_dim", "A long axis has a diagonal factor.", _SHAPE, max_dim=3)
+    late = np.concatenate([np.zeros((2, *_SHAPE)), d.random("late", 1, *_SHAPE)])
+    about = "The first gradient comes between refreshes, and raises a cap of zero."
+    yield wide.trajectory("quiet_start", about, gradients=late, refresh_every=2)
     about = "Stale roots also whiten. Only the momentum's bias is corrected."
     yield wide.trajectory(
         "stale", about, _SHAPE, 6, refresh_every=2, nesterov=True, bias_correction=True
@@ -76,7 +79,13 @@ def _kl_shampoo(d: Drafter) -> Iterator[Draft]:
 
 def _muon(d: Drafter) -> Iterator[Draft]:
     wide, small = _float64(d), d.random("small", 3, *_SHAPE) * 2.0**-30
-    yield from _common(d)
+    yield from _common(d, tiny="below_floor")
+    about, zero = "‖N‖ is near 1e-16.", np.zeros(_SHAPE)
+    yield wide.trajectory("above_floor", about, gradients=small / 2**20, param=zero)
+    faint = small / 2**26
+    yield wide.trajectory(
+        "exact_below_floor", about, gradients=faint, param=zero, iterations="exact"
+    )
     yield d.trajectory("small", "The step does not depend on the scale.", gradients=small)
     yield d.trajectory("wide", "More columns than rows.", (2, 5))
     yield wide.trajectory("exact", "The polar factor itself.", _SHAPE, iterations="exact")

@@ -56,10 +56,21 @@ class KlFourthRoots(PlainRelatives):
 
 
 class MuonEpsInNorm(PlainRelatives):
-    """Muon dividing by ‖N‖ + 1e-7, which shrinks the step of small gradients; expected ‖N‖."""
+    """Muon dividing by ‖N‖ + 1e-7, which shrinks the step of small gradients; expected ‖N‖
+    itself, down to 1e-16."""
 
     def unit(self, matrix: Floats) -> Floats:
         return matrix / (self.norm(matrix) + 1e-7)
+
+
+class MuonWithoutFloor(PlainRelatives):
+    """Muon dividing by ‖N‖ however small it is; expected max(‖N‖, 1e-16) from a port that claims
+    the norm floor rule."""
+
+    wrong_in = ("float64",)
+
+    def unit(self, matrix: Floats) -> Floats:
+        return matrix / (self.norm(matrix) or 1)
 
 
 class MuonTransposedScale(PlainRelatives):

@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Exact, exact, mp, norm, zeros
-from shampoo_ref.conformance.oracle.primitives import gram_update, inverse_root, mode_product
+from shampoo_ref.conformance.oracle.primitives import (
+    cap,
+    gram_update,
+    inverse_root,
+    least_gain,
+    mode_product,
+)
 from shampoo_ref.conformance.oracle.run import Block
 
 
@@ -130,17 +136,17 @@ def _kl_shampoo(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
     signal = _signal(block, options["betas"][0], nesterov)
     if options.get("bias_correction"):
         signal = signal / _correction(ar, options["betas"][0], k + nesterov)
-    direction = whiten(signal)
-    if every > 1 and refreshes:
-        state["refresh_norm"] = exact(norm(direction))
-    elif every > 1 and norm(direction) > state["refresh_norm"].item():
-        direction = direction * (state["refresh_norm"].item() / norm(direction))
-    return direction
+    factors = [state[f"factor{axis}"] for axis in range(len(shape))]
+    shortest = norm(signal) * math.prod(least_gain(a, 0.5, options["eps"]) for a in factors)
+    return cap(ar, state, refreshes, whiten(signal), shortest) if every > 1 else whiten(signal)
 
 
 def _muon(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
     signal = _signal(block, options["betas"][0], options.get("nesterov", True))
     x = signal.reshape(len(signal) if signal.ndim > 1 else 1, -1) / (norm(signal) or 1)
+    length = min(norm(signal) / mp.mpf(1e-16), 1)
+    if 0 < length < 1:
+        ar.rules.add("norm_floor_rule")
     iterations = options.get("iterations", 5)
     if iterations == "exact":
         left, values, right = mp.svd_r(mp.matrix(ar.stored(x).tolist()))
@@ -148,7 +154,9 @@ def _muon(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
         if not all(kept):
             ar.rules.add("rank_rule")
         x = ar.matmul(exact(left.tolist()) * exact(np.array(kept, float)), exact(right.tolist()))
+        x = x * length
     else:
+        x = x * length
         a, b, c = (ar.option(value) for value in (3.4445, -4.775, 2.0315))
         for _ in range(iterations):
             gram = ar.matmul(x, x.T)

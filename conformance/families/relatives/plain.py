@@ -124,7 +124,9 @@ class PlainRelatives(PlainPort):
         if self.options.get("bias_correction"):
             signal = signal / (1 - self.theta ** (self.k + nesterov))
         direction = self.whiten(signal, but=None)
-        return self.cap(direction, refreshes) if every > 1 else direction
+        gains = (self.least_gain(self.state[f"factor{i}"], 0.5, self.eps) for i in range(grad.ndim))
+        shortest = self.norm(signal) * math.prod(gains)
+        return self.capped(direction, refreshes, shortest) if every > 1 else direction
 
     def first_factor(self, identity: Floats) -> Floats:
         return identity
@@ -140,12 +142,6 @@ class PlainRelatives(PlainPort):
         floor = self.floor * self.norm(factor) if factor.ndim == 2 else 0
         return self.inverse_root(factor, exponent, max(self.eps, floor))
 
-    def cap(self, direction: Floats, refreshes: bool) -> Floats:
-        norm = self.norm(direction)
-        if refreshes:
-            self.state["refresh_norm"] = np.asarray(norm, self.dtype)
-        return direction * min(1, float(self.state["refresh_norm"]) / (norm or 1))
-
     # Muon
 
     def muon(self, grad: Floats) -> Floats:
@@ -154,7 +150,7 @@ class PlainRelatives(PlainPort):
         iterations = self.options.get("iterations", 5)
         if iterations == "exact":
             left, values, right = np.linalg.svd(x, full_matrices=False)
-            x = (left * (values**2 > self.floor)) @ right
+            x = (left * (values**2 > self.floor * self.norm(x) ** 2)) @ right * self.norm(x)
         else:
             for _ in range(iterations):
                 gram = x @ x.T
@@ -162,7 +158,7 @@ class PlainRelatives(PlainPort):
         return self.gain(*x.shape) * x.reshape(grad.shape)
 
     def unit(self, matrix: Floats) -> Floats:
-        return matrix / (self.norm(matrix) or 1)
+        return matrix / max(self.norm(matrix), 1e-16)
 
     def gain(self, m: int, n: int) -> float:
         squares = {"rows": max(1, m / n), "columns": max(1, n / m), "adamw": max(m, n) / 25}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.conformance.families.shampoo import digits
-from shampoo_ref.conformance.families.shampoo.option_cases import TALL, option_cases
+from shampoo_ref.conformance.families.shampoo.option_cases import TALL, option_cases, ridge_case
 from shampoo_ref.conformance.generation.drafts import Draft, Drafter, single
 from shampoo_ref.conformance.model import PROFILES, Floats, Profile
 
@@ -17,8 +17,8 @@ from shampoo_ref.conformance.model import PROFILES, Floats, Profile
 ADAMW = {"lr": 0.5, "betas": (0.75, 0.875), "eps": 0.125}
 CLASSIC = {"lr": 0.5, "eps": 0.25}
 ADAGRAD = {"lr": 0.5, "delta": 0.25}
-# Beside a singular value of 1: one near √(4u), and the last power of two below √c = u^(3/8).
-_NEAR_RIDGE: dict[Profile, float] = {"float64": 2.0**-25, "float32": 2.0**-10}
+# Beside a singular value of 1: one near √ε_A, and the last power of two below √c = u^(3/8).
+_NEAR_RIDGE: dict[Profile, float] = {"float64": 2.0**-21, "float32": 2.0**-10}
 _BELOW_CUTOFF: dict[Profile, float] = {"float64": 2.0**-20, "float32": 2.0**-9}
 
 
@@ -73,7 +73,11 @@ def _primitives(seed: int) -> Iterator[Draft]:
     steep = {"factor": np.diag([4.0, 3.0, 2.0**-20, 2.0**-50, 0.0])}
     for profile in ("float64", "float32"):
         yield root.only(profile).primitive(
-            f"ridge-rule-{profile}", "4u‖A‖_F exceeds ε.", steep, exponent=0.25, eps=2.0**-80
+            ridge_case("ridge-rule", profile),
+            "The floor exceeds ε.",
+            steep,
+            exponent=0.25,
+            eps=2.0**-80,
         )
 
 
@@ -119,11 +123,11 @@ def _shapes(d: Drafter, only: tuple[str, ...] = ()) -> Iterator[Draft]:
 
 def _ridge_rule(d: Drafter) -> Iterator[Draft]:
     """Diagonal factors, since in any other the rule acts on eigenvalues that are rounding noise."""
-    about = "Each factor's ridge is 4u‖A‖_F, and one eigenvalue is near it."
+    about = "Each factor's ridge is its floor, and one eigenvalue is near it."
     for profile, weak in _NEAR_RIDGE.items():
         grads = np.eye(*TALL) * [1, 1, weak] * np.reshape([1, -2, 3], (3, 1, 1))
         yield d.only(profile).trajectory(
-            f"ridge-rule-{profile}", about, gradients=grads, eps=2.0**-80
+            ridge_case("ridge-rule", profile), about, gradients=grads, eps=2.0**-80
         )
 
 

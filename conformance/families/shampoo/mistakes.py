@@ -219,17 +219,27 @@ class EigenvectorsAsRows(PlainShampoo):
 
 
 class NoRidgeRule(PlainShampoo):
-    """the papers' plain ε; expected max(ε, 4u‖A‖_F) from a port that claims the ridge rule."""
+    """the papers' plain ε; expected ε_A from a port that claims the ridge rule."""
 
     def ridge(self, factor: Floats, eps: float) -> float:
         return eps
+
+
+class LowRidgeFloor(PlainShampoo):
+    """a ridge of 4u‖A‖_F, which is "ridge_rule"; expected 2⁻⁴²·‖A‖_F in float64, from a port that
+    claims "raised_ridge_rule"."""
+
+    wrong_in = ("float64",)
+
+    def ridge(self, factor: Floats, eps: float) -> float:
+        return max(eps, 4 * self.u * self.norm(factor))
 
 
 class SpectralRidge(PlainShampoo):
     """a ridge from the largest eigenvalue; expected the Frobenius norm."""
 
     def ridge(self, factor: Floats, eps: float) -> float:
-        return max(eps, 4 * self.u * float(np.linalg.norm(factor, 2)))
+        return max(eps, max(4 * self.u, 2.0**-42) * float(np.linalg.norm(factor, 2)))
 
 
 # Weight decay

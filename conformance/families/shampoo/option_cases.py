@@ -37,6 +37,11 @@ def option_cases(adamw: Drafter, classic: Drafter, adagrad: Drafter) -> Iterator
     )
 
 
+def ridge_case(name: str, profile: str) -> str:
+    """The floor of 2⁻⁴² changes only float64, whose cases of the lower floor had the plain ids."""
+    return f"{name}-{'raised' if profile == 'float64' else profile}"
+
+
 def _scaled(d: Drafter, name: str, scales: list[float]) -> Floats:
     """Random gradients, with a scale for each step."""
     return np.asarray(d.random(name, len(scales), *TALL) * np.reshape(scales, (-1, 1, 1)))
@@ -75,7 +80,7 @@ def _blocks(d: Drafter) -> Iterator[Draft]:
     steep = np.eye(*TALL) * [1, 1, 2.0**-30] * np.reshape([1, -2, 3], (3, 1, 1))
     for profile in ("float64", "float32"):
         yield d.only(profile).trajectory(
-            f"max-dim-plain-eps-{profile}",
+            ridge_case("max-dim-plain-eps", profile),
             "A diagonal takes plain ε, where a full factor takes the ridge rule.",
             gradients=steep,
             max_dim=4,
@@ -108,6 +113,15 @@ def _refresh(d: Drafter) -> Iterator[Draft]:
     )
     about = "With a graft there is no cap."
     yield d.trajectory("refresh-graft", about, gradients=grads[:6], refresh_every=3, graft="sgd")
+    about = "Step 4 refreshes on a tiny direction, and keeps the cap of step 2."
+    quiet = _scaled(d, "quiet", [1, 1, 1, 2.0**-8, 1])
+    zero = np.zeros(TALL)  # Rounding a parameter would hide the tiny update.
+    options: dict[str, Any] = {"refresh_every": 2, "betas": (0.0, 0.875), "param": zero}
+    yield d.trajectory("quiet-refresh", about, gradients=quiet, **options)
+    about = "The first gradient comes on step 4, between refreshes, and raises a cap of zero."
+    late = _scaled(d, "late", [0, 0, 0, 1, 1])
+    options = {"refresh_every": 3, "bias_correction": True, "max_dim": 4}
+    yield d.trajectory("quiet-start", about, gradients=late, **options)
 
 
 def _graft(d: Drafter) -> Iterator[Draft]:

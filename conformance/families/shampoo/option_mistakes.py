@@ -199,6 +199,17 @@ class CapAlsoStretches(PlainShampoo):
         return self.with_norm(direction, norm)
 
 
+class NoQuietRule(PlainShampoo):
+    """a cap that is always the last refresh's norm, however small; expected the quiet rule from a
+    port that claims it."""
+
+    def recorded(self, before: float, size: float) -> float:
+        return size
+
+    def raised(self, before: float, shortest: float) -> float:
+        return before
+
+
 class RefreshCountsFromStart(PlainShampoo):
     """refreshes on steps S, S+F, S+2F, …; expected S, and then the multiples of F."""
 

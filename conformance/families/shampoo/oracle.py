@@ -13,7 +13,13 @@ from shampoo_ref.conformance.oracle.arithmetic import (
     norm,
     zeros,
 )
-from shampoo_ref.conformance.oracle.primitives import gram_update, inverse_root, mode_product
+from shampoo_ref.conformance.oracle.primitives import (
+    cap,
+    gram_update,
+    inverse_root,
+    least_gain,
+    mode_product,
+)
 from shampoo_ref.conformance.oracle.run import Block
 
 DEFAULTS = {
@@ -67,7 +73,7 @@ def _shampoo(ar: Arithmetic, block: Block, o: SimpleNamespace) -> Exact:
     else:
         refreshes = k == o.start_step or (k > o.start_step and k % o.refresh_every == 0)
     keep, weight = (o.betas[1], 1 - o.betas[1]) if averages else (1, 1)
-    direction = signal
+    direction, shortest = signal, norm(signal)
     for axis, exponent in _exponents(block.grad.ndim, o).items():
         length = block.grad.shape[axis]
         nothing = zeros(length) if length > o.max_dim else zeros(length, length)
@@ -76,6 +82,7 @@ def _shampoo(ar: Arithmetic, block: Block, o: SimpleNamespace) -> Exact:
         )
         state[f"factor{axis}"] = factor
         root = state.get(f"root{axis}", nothing)
+        shortest *= least_gain(factor / (1 - keep**k if o.bias_correction else 1), exponent, o.eps)
         if refreshes:
             corrected = factor / _correction(ar, keep, k) if o.bias_correction else factor
             root = inverse_root(ar, corrected, exponent, o.eps)
@@ -88,11 +95,7 @@ def _shampoo(ar: Arithmetic, block: Block, o: SimpleNamespace) -> Exact:
         if o.start_step is not None and k < o.start_step:
             return grafted
         return direction * (norm(grafted) / size) if size else direction
-    if o.refresh_every > 1 and refreshes:
-        state["refresh_norm"] = exact(size)
-    elif o.refresh_every > 1 and size > (cap := state["refresh_norm"].item()):
-        direction = direction * (cap / size)
-    return direction
+    return cap(ar, state, refreshes, direction, shortest) if o.refresh_every > 1 else direction
 
 
 def _signal(ar: Arithmetic, block: Block, o: SimpleNamespace) -> Exact:

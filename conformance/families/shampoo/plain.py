@@ -63,7 +63,9 @@ class PlainShampoo(PlainPort):
         if method := self.options.get("graft"):
             grafted = self.grafted(method, grad, signal)
             return self.graft(direction, grafted) if self.has_started() else grafted
-        return self.cap(direction) if self.options.get("refresh_every", 1) > 1 else direction
+        return (
+            self.cap(direction, signal) if self.options.get("refresh_every", 1) > 1 else direction
+        )
 
     def signal(self, grad: Floats) -> Floats:
         if not self.averages:
@@ -130,18 +132,14 @@ class PlainShampoo(PlainPort):
     def has_started(self) -> bool:
         return bool(self.k >= self.options.get("start_step", 1))
 
-    def cap(self, direction: Floats) -> Floats:
-        if self.refreshes():
-            self.state["refresh_norm"] = np.asarray(self.norm(direction), self.dtype)
-        return self.limit(direction, float(self.state["refresh_norm"]))
-
-    def limit(self, direction: Floats, norm: float) -> Floats:
-        return self.with_norm(direction, min(norm, self.norm(direction)))
+    def cap(self, direction: Floats, signal: Floats) -> Floats:
+        shortest = self.norm(signal)
+        for axis, exponent in enumerate(self.exponents(signal.ndim)):
+            factor = self.factor(signal, axis) / self.factor_correction()
+            shortest *= self.least_gain(factor, exponent, self.eps)
+        return self.capped(direction, self.refreshes(), shortest)
 
     # Grafting
-
-    def with_norm(self, direction: Floats, norm: float) -> Floats:
-        return direction * (norm / (self.norm(direction) or 1))
 
     def graft(self, direction: Floats, grafted: Floats) -> Floats:
         return self.with_norm(direction, self.norm(grafted))

@@ -15,16 +15,20 @@ _D = _A - _H**2
 # Each step on a Gram matrix magnifies its rounding 12 times, so it is rebuilt after this many.
 _STEPS_PER_GRAM = 3
 
+# Without a floor, a momentum that is dying away would take full steps until it underflowed.
+_NORM_FLOOR = 1e-16
+
 
 def exact(step: Step, matrices: Array, gain: float) -> Array:
-    """gain·PVᵀ for X = PΣVᵀ of norm 1, over the singular values above the noise."""
+    """gain·PVᵀ for X = PΣVᵀ, over the singular values above the noise. It fades below the floor."""
     xp, x = step.xp, _with_norm(step, matrices, 1)
     finite = xp.where(xp.isfinite(x), x, xp.zeros_like(x))  # The momentum will report a NaN.
     left, values, right = step.backend.batched(
         lambda stack: tuple(xp.linalg.svd(stack, full_matrices=False)), finite
     )
-    kept = xp.astype(values * values > noise_floor(step), step.dtype)
-    return step.backend.matmul(left * (gain * kept[:, None, :]), right)
+    norm = xp.linalg.vector_norm(values, axis=1, keepdims=True)
+    kept = xp.astype(values * values > noise_floor(step) * norm * norm, step.dtype)
+    return step.backend.matmul(left * (gain * norm * kept)[:, None, :], right)
 
 
 def quintic(step: Step, matrices: Array, gain: float, iterations: int) -> Array:
@@ -56,10 +60,10 @@ def _multiplier(step: Step, gram: Array, iterations: int, h: Array, d: Array) ->
 
 
 def _with_norm(step: Step, matrices: Array, wanted: float) -> Array:
-    """In two divisions, since a norm may overflow. A momentum that has underflowed fades out."""
+    """wanted·X / max(‖X‖, floor), in two divisions, since a norm may overflow."""
     xp = step.xp
     flat = xp.reshape(matrices, (step.blocks, math.prod(matrices.shape[1:])))
-    peak = xp.max(xp.abs(flat), axis=1, keepdims=True)
-    flat = flat / (peak + xp.finfo(step.dtype).smallest_normal)
-    norm = xp.linalg.vector_norm(flat, axis=1, keepdims=True)
-    return xp.reshape(flat * (wanted / xp.maximum(norm, xp.full_like(norm, 0.5))), matrices.shape)
+    peak = xp.max(xp.abs(flat), axis=1, keepdims=True) + _NORM_FLOOR
+    flat = flat / peak
+    norm = xp.maximum(xp.linalg.vector_norm(flat, axis=1, keepdims=True), _NORM_FLOOR / peak)
+    return xp.reshape(flat * (wanted / norm), matrices.shape)

@@ -18,6 +18,7 @@ from shampoo_ref.variants import (
     Shape,
     Step,
     accumulate_gram,
+    has_full_factor,
     mode_product,
     option,
 )
@@ -39,15 +40,23 @@ class SOAP(MixedMethod):
     factor_beta: float | None = option(
         None, DECAY | NONE, "The decay of the factors. By default β.", traceable=True
     )
-    max_dim: int = option(
-        DEFAULT_MAX_DIM, COUNT, "An axis longer than this after blocking is not rotated."
+    max_dim: int | None = option(
+        None,
+        COUNT | NONE,
+        "An axis longer than this after blocking is not rotated. By default, one longer than "
+        f"{DEFAULT_MAX_DIM} is refused.",
+        unset=DEFAULT_MAX_DIM,
     )
 
     # The direction uses the bases from before this gradient.
     order: ClassVar[tuple[str, ...]] = ("statistics", "direction", "roots", "scaling", "update")
 
     def rotated_axes(self, shape: Shape) -> list[int]:
-        return [axis for axis, size in enumerate(shape) if size <= self.max_dim and len(shape) > 1]
+        return [
+            axis
+            for axis, size in enumerate(shape)
+            if len(shape) > 1 and has_full_factor(size, self.max_dim)
+        ]
 
     def refreshes(self, k: Array) -> Array:
         return (k - 1) % self.refresh_every == 0
