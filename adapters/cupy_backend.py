@@ -7,8 +7,7 @@ import cupy
 import cupyx
 
 from shampoo_ref.adapters.tuning import gpu
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 
 class CuPyBackend(Backend):

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Generic, ParamSpec, cast
 
 from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Tree
+from shampoo_ref.backend import Backend, Tree
 from shampoo_ref.runtime import foreign, guards
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
 from shampoo_ref.runtime.model import InPlaceModel

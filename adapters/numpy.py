@@ -7,13 +7,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import array_api_compat.numpy
 import numpy as np
-import threadpoolctl
 
 from shampoo_ref import methods
 from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
 from shampoo_ref.adapters.tuning import cpu, threads
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,6 +69,8 @@ BACKEND = NumPyBackend()
 
 @functools.cache
 def _blas() -> Any:
+    import threadpoolctl  # Importing it sets an environment variable.
+
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 

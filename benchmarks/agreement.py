@@ -17,6 +17,7 @@ EXACT_BETAS = {"AdamWShampoo": (0.95, 0.95), "Shampoo": (0.0, 1.0)}
 # The algorithm, the layer's width, the batch's size, and the number of steps.
 RUNS = [
     *((name, *run) for name in EXACT_BETAS for run in ((128, 32, 12), (512, 32, 4))),
+    ("SOAP", 64, 32, 200),
     *((name, 96, 8, 200) for name in ("SOAP", "KLShampoo", "Muon")),
     ("FullMatrixAdaGrad", 12, 4, 200),
 ]

@@ -27,7 +27,7 @@ def cell_options(penalty: str, constraint: str, history: np.ndarray) -> dict[str
     size, typical = history.shape[1], float(np.sqrt(np.mean(history**2)))
     weight = typical / 4 * (math.sqrt(size) if penalty == "l2_norm" else 1)
     sets = {"free": {}, "ball": {"radius": size**0.5 / 4}, "box": {"lower": -0.5, "upper": 0.75}}
-    return ({} if penalty == "none" else {penalty: weight}) | sets[constraint]
+    return ({} if penalty == "none" else {penalty: weight, "delta": 0.0}) | sets[constraint]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Array, Shape
+from shampoo_ref.backend import Array, Shape
 from shampoo_ref.conformance.checking import tracing
 from shampoo_ref.conformance.checking.tracing import History, Inputs
 from shampoo_ref.runtime.run_stack import blame

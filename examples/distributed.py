@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/distributed.py [--fsdp] [--checkpoint DIR]
 
 import argparse
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -61,5 +62,6 @@ for step in range(31):
 
 if arguments.checkpoint:
     dcp.save(saved_state(), checkpoint_id=arguments.checkpoint)
-dist.barrier()  # Gloo aborts if Python exits while its threads are still releasing tensors.
+dist.barrier()
 dist.destroy_process_group()
+time.sleep(0.5)  # Gloo aborts if Python exits while its threads are still releasing tensors.

@@ -19,7 +19,7 @@ from shampoo_ref.algorithms.declarations import (
 from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM, has_full_factor
-from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.linalg.factors import accumulate_gram, block_norms, mode_product, rescale, unfold
 from shampoo_ref.linalg.roots import normalize
 from shampoo_ref.linalg.solver_choice import inverse_root

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shampoo_ref.adapters.tuning import cpu, gpu
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 T = TypeVar("T")
 

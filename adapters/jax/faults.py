@@ -12,7 +12,7 @@ from shampoo_ref.adapters.jax.backend import BACKEND
 from shampoo_ref.adapters.jax.stacks import TOO_LONG
 from shampoo_ref.adapters.jax.state import ShampooState, stacks_of
 from shampoo_ref.adapters.jax.step import Given, Plan, Taken
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 from shampoo_ref.runtime import guards
 
 
@@ -58,7 +58,7 @@ def call_if(flag: Array, function: Callable[..., Array], value: Array, *more: An
     def choose(flag: Array, value: Array, *more: Any) -> Array:
         def call() -> Array:
             result = jax.ShapeDtypeStruct(value.shape, value.dtype)
-            return value + 0 * jax.pure_callback(function, result, value, *more)
+            return jnp.maximum(value, jax.pure_callback(function, result, value, *more))
 
         return jax.lax.cond(flag, call, lambda: value)
 
@@ -70,5 +70,6 @@ def _culprits(plan: Plan, faults: Any, overflows: Any) -> list[tuple[int, str]]:
     found = [(member, TOO_LONG) for member, overflowed in overflows.items() if overflowed]
     for stack, flags in zip(stacks_of(plan.slots), faults, strict=True):
         members = [piece.member for piece in stack.pieces for _ in range(piece.blocks)]
-        found += [(members[at], entry) for entry in flags for at in np.flatnonzero(flags[entry])]
+        for entry, padded in flags.items():
+            found += [(members[at], entry) for at in np.flatnonzero(padded[: stack.blocks])]
     return sorted(found, key=lambda fault: fault[1] == TOO_LONG)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shampoo_ref.backend.aliases import Tree
+from shampoo_ref.backend import Tree
 
 
 def mesh_of(tree: Tree) -> Any:

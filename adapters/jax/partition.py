@@ -11,7 +11,7 @@ import optax
 from shampoo_ref.adapters.jax.state import ShampooState, named_leaves
 from shampoo_ref.adapters.jax.transformation import Transformation
 from shampoo_ref.adapters.jax.update import update
-from shampoo_ref.backend.aliases import Tree
+from shampoo_ref.backend import Tree
 from shampoo_ref.runtime.checkpoint import Checkpoint, check_names
 from shampoo_ref.runtime.summary import Summary
 

@@ -11,7 +11,7 @@ from jax import lax
 from shampoo_ref.adapters.jax.backend import BACKEND, pack, unpack
 from shampoo_ref.adapters.tuning import gpu
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.layout import block_entries
 from shampoo_ref.runtime.run_stack import advance

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Array, Entries, Tree
+from shampoo_ref.backend import Array, Entries, Tree
 from shampoo_ref.runtime.checkpoint import recorded_options
 from shampoo_ref.runtime.layout import Slot, Stack, plan
 

@@ -21,7 +21,7 @@ from shampoo_ref.adapters.jax.backend import BACKEND, precision
 from shampoo_ref.adapters.jax.stacks import Blocks, Setting
 from shampoo_ref.adapters.jax.state import ShampooState, key_of, stacks_of
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.blocks import assemble, by_region, gather, scatter
 from shampoo_ref.runtime.layout import Slot, Stack
@@ -48,7 +48,9 @@ class Given(NamedTuple):
 class Taken(NamedTuple):
     updates: list[Array]
     state: ShampooState
-    faults: list[Entries]  # For each stack and entry, which blocks are not finite.
+    faults: list[
+        Entries
+    ]  # For each stack and entry, which blocks are not finite, with any padding.
     overflows: dict[int, Array]  # For each float16 parameter, whether it would overflow.
 
 
@@ -166,7 +168,7 @@ class _Part:
         count = jnp.where(skip, old.count, self.k)
         entries = {key_of(job.stack): job.entries(skip) for job in self.jobs}
         state = ShampooState(count, old.skipped_steps + skip, entries, old.made_for)
-        faults = [meshes.fit(job.blocks.faults, job.stack.blocks) for job in self.jobs]
+        faults = [job.blocks.faults for job in self.jobs]
         return Taken(self._updates(skip), state, faults, overflows)
 
     def _updates(self, skip: Array) -> list[Array]:

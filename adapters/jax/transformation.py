@@ -22,8 +22,7 @@ from shampoo_ref.adapters.jax.state import (
 )
 from shampoo_ref.adapters.jax.update import checked_slots, update
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Entries, Tree
+from shampoo_ref.backend import Array, Backend, Entries, Tree
 from shampoo_ref.runtime import capacity
 from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, capture, restore
 from shampoo_ref.runtime.layout import Slot

@@ -12,7 +12,7 @@ from shampoo_ref.adapters.jax.backend import BACKEND, precision
 from shampoo_ref.adapters.jax.state import ShampooState, check_made_for, describe, named_leaves
 from shampoo_ref.adapters.jax.step import Given, Plan, step, widest
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Array, Tree
+from shampoo_ref.backend import Array, Tree
 from shampoo_ref.runtime import guards, screen
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.pure import slots_of

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import array_api_compat.torch
-import threadpoolctl
 import torch
 
 from shampoo_ref.adapters.torch import kernels
 from shampoo_ref.adapters.torch.precision import full_precision
 from shampoo_ref.adapters.tuning import cpu, gpu, threads
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -186,6 +184,8 @@ def _mkl_threads(limit: int) -> Iterator[None]:
 
 @functools.cache
 def _openmp() -> Any:
+    import threadpoolctl  # Importing it sets an environment variable.
+
     return threadpoolctl.ThreadpoolController().select(user_api="openmp")
 
 

@@ -156,7 +156,8 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         self._store.follow(self.param_groups, strict)
         return self._store
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    # As in torch.optim. `torch.compiler.disable` would import the whole compiler.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _step(self) -> None:
         with HeldSignals(), torch.no_grad():
             store = self._current(strict=True)

@@ -2,7 +2,7 @@
 
 import math
 
-from shampoo_ref.backend.aliases import Array, Shape
+from shampoo_ref.backend import Array, Shape
 
 # From n = 32 up, `eigh` takes as long as a + b/n products: (a, b) by library and bits.
 _EIGH_IN_PRODUCTS = {

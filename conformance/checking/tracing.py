@@ -11,8 +11,7 @@ import numpy as np
 
 from shampoo_ref.adapters.numpy import NumPyBackend
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.runtime.run_stack import StageError, Trace, advance, initialize
 
 _BLOCKS = 2

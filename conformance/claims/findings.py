@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 
 # Iterates over an experiment's runs, and shows its progress.
 Track: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo, from_method
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.theory import Theorem
 
 VARIANCE = 0.25

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters.numpy import FullMatrixAdaGrad, Shampoo
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 from shampoo_ref.conformance.claims.findings import (
     Attempt,
     Finding,

@@ -9,7 +9,7 @@ from shampoo_ref.algorithms.composite.step import composite_update
 from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, option
 from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import accumulate_gram
 from shampoo_ref.linalg.roots import normalize
 

@@ -7,7 +7,7 @@ from shampoo_ref.algorithms.declarations import DECAY, FLAG, POSITIVE, option, s
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import check_normal
-from shampoo_ref.backend.aliases import Shape
+from shampoo_ref.backend import Shape
 
 
 @dataclasses.dataclass(frozen=True)

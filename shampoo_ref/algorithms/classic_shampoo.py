@@ -9,7 +9,7 @@ from typing import Any
 from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import KroneckerOptions, MomentumOptions
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 
 _stages: Any = AdamWShampoo
 
@@ -33,7 +33,14 @@ class Shampoo(KroneckerOptions):
     roots = _stages.roots
     direction = _stages.direction
     scaling = _stages.scaling
-    ceiling = _stages.ceiling
+    _ceiling = _stages._ceiling
+
+    def __init_subclass__(cls) -> None:
+        if issubclass(cls, AdamWShampoo):
+            raise TypeError(
+                f"{cls.__name__} derives from both Shampoo and AdamWShampoo, whose stages would "
+                "mix. Put what the variants share in a plain class with no base"
+            )
 
 
 @dataclasses.dataclass(frozen=True)

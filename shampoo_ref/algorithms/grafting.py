@@ -2,7 +2,7 @@
 
 from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.shampoo_options import KroneckerOptions, MomentumOptions
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, rescale
 
 _DECAY_WITHOUT_BETAS = 0.999

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
 from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, Options, one_of, option
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.backend import Array, Backend, Entries, Shape
 
 T = TypeVar("T")
 
@@ -142,12 +141,13 @@ class Method(Options):
         """Whether step `k` runs `roots`. Use operators that work on ints and on arrays alike."""
         return True
 
-    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+    def _ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
         """Bounds on every number that the stages form, and on the direction's entries.
 
         `norms` has the norm of "grad" and of each entry of the state. The bounds vouch that a step
         cannot overflow, so that a large model need not be staged whole. They are not inherited,
-        since a subclass may compute anything.
+        since a subclass may compute anything. The state is then overwritten after each stage, so
+        no stage may hand on an old entry, `step.grad` or `step.param` as a new one.
         """
         raise NotImplementedError
 

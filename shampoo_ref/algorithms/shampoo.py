@@ -6,7 +6,7 @@ from shampoo_ref.algorithms import grafting, stale_roots
 from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.shampoo_ceiling import shampoo_ceiling
 from shampoo_ref.algorithms.shampoo_options import AdamWShampooOptions
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import accumulate_gram, mode_product
 from shampoo_ref.linalg.solver_choice import inverse_roots
 
@@ -78,4 +78,4 @@ class AdamWShampoo(AdamWShampooOptions):
             return {"direction": grafting.graft(self, step, state)}
         return stale_roots.cap(self, step, state) if self.caps_stale_directions else {}
 
-    ceiling = shampoo_ceiling
+    _ceiling = shampoo_ceiling

@@ -6,7 +6,7 @@ import numpy as np
 
 from shampoo_ref.algorithms.grafting import squares_decay
 from shampoo_ref.algorithms.shampoo_options import KroneckerOptions, MomentumOptions
-from shampoo_ref.backend.aliases import Array, Shape
+from shampoo_ref.backend import Array, Shape
 
 
 def shampoo_ceiling(

@@ -18,7 +18,7 @@ from shampoo_ref.algorithms.declarations import (
     sequence_of,
 )
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.backend import Array, Entries, Shape
 
 DEFAULT_MAX_DIM = 4096
 _CONJUGATE_INDEX = number("a number in [1, inf]", lambda value: value >= 1)

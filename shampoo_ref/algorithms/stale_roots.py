@@ -3,7 +3,7 @@
 from typing import Any
 
 from shampoo_ref.algorithms.method import Step
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, limit
 
 # The quiet rule: a cap this many times too small would all but freeze the block.

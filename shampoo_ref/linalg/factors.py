@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 
 def concat(xp: Any, parts: Sequence[Array]) -> Array:

@@ -13,8 +13,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 from shampoo_ref.linalg import polynomials
 
 _MAX_P = 16

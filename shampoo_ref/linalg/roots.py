@@ -1,7 +1,6 @@
 """The inverse root of a factor, as the specification defines it: `eigh` and the ridge rule."""
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 # (4u)² for float32's u. Below it, a root would magnify a float32 gradient's own rounding.
 _LEAST_FLOOR = 2.0**-42

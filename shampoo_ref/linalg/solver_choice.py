@@ -4,8 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Backend, Entries
 from shampoo_ref.linalg import iteration
 from shampoo_ref.linalg.factors import concat
 from shampoo_ref.linalg.roots import normalize, ridge, ridge_floor, root_by_eigh

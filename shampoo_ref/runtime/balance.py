@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Shape
+from shampoo_ref.backend import Shape
 from shampoo_ref.runtime.layout import Slot
 
 # An eigendecomposition, and a pass through memory, in the flops of a product that takes as long.

@@ -4,11 +4,11 @@ Blocks travel as "rows": laid end to end along their first axis. A parameter tha
 that axis alone, or not at all, is in this form already, so the common case costs no reshape.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime.layout import Piece, Region, Slot, Stack, Tiling, boxes
 
@@ -62,9 +62,25 @@ def rows_of(xp: Any, array: Array, piece: Piece) -> Array:
         return array[piece.region][piece.offset * height : (piece.offset + piece.blocks) * height]
     if piece.is_verbatim:
         return array
+    slices = piece.slices
     if piece.tiling.merged != piece.tiling.shape:
-        array = xp.reshape(array, piece.tiling.merged)
-    return _as_rows(xp, array if piece.slices is None else array[piece.slices], piece.box)
+        array, slices = slab(array, piece)
+        array = xp.reshape(array, (-1, *piece.tiling.merged[1:]))
+    return _as_rows(xp, array if slices is None else array[slices], piece.box)
+
+
+def slab(array: Array, piece: Piece) -> tuple[Array, tuple[slice, ...] | None]:
+    """A view of the leading entries that hold the piece, and its place there once they are merged.
+
+    Merging axes copies an array that is not row-major, and this keeps that copy small.
+    """
+    shape, merged = piece.tiling.shape, piece.tiling.merged
+    if piece.slices is None:
+        return array, None
+    rows, each = piece.slices[0], merged[0] // shape[0]
+    first, last = rows.start // each, math.ceil(rows.stop / each)
+    within = slice(rows.start - first * each, rows.stop - first * each)
+    return array[first:last, ...], (within, *piece.slices[1:])
 
 
 def as_box(xp: Any, rows: Array, box: Region) -> Array:

@@ -1,20 +1,23 @@
 """Whether the state, and the scratch memory of a step, fit on a device."""
 
 import math
+import mmap
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.layout import Slot, factor_entries
-from shampoo_ref.runtime.state import State, most_blocks, templates
+from shampoo_ref.runtime.model import Model
+from shampoo_ref.runtime.state import StackState, most_blocks, templates
 from shampoo_ref.runtime.summary import format_bytes, summarize
 
 # Beside its new state, a step holds about this many copies of a block, and of each factor.
 _COPIES = 6
+_THREAD_BYTES = 2**27  # Of address space: a new thread's stack, its heap, and BLAS's buffer.
+_started: set[tuple[Backend, int]] = set()  # The numbers of threads that have those already.
 
 
 def check(
@@ -46,15 +49,31 @@ def check(
             )
 
 
-def reserve(backend: Backend, state: State, numbers: Container[int], device: Any) -> None:
+def reserve(model: Model, stacks: Sequence[StackState], device: Any) -> None:
     """Ask for the scratch of these stacks, and give it back, while a failure changes nothing."""
-    sizes = [
-        held.stack.blocks * _working_bytes(held.stack.block, held.entries)
-        for number, held in enumerate(state.stacks)
-        if number in numbers
+    backend, workers = model.backend, model.backend.workers(device)
+    working = [
+        held.stack.blocks * _working_bytes(held.stack.block, held.entries) for held in stacks
     ]
-    most = sum(sorted(sizes)[-backend.workers(device) :])
-    backend.xp.empty(most, dtype=backend.xp.uint8, device=device)
+    size = sum(sorted(working)[-workers:])
+    size += sum(  # The updates that must wait, and the copies in which they are put together.
+        3 * piece.blocks * math.prod(held.stack.block) * _itemsize(held.entries)
+        for held in stacks
+        for piece in held.stack.pieces
+        if model.waits(piece.member)
+    )
+    if str(device) != "cpu":  # The library's pool keeps it for the step.
+        backend.xp.empty(size, dtype=backend.xp.uint8, device=device)
+        return
+    size += 0 if (backend, workers) in _started else workers * _THREAD_BYTES
+    try:
+        mmap.mmap(-1, size + 1, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise MemoryError(
+            f"the step needs {format_bytes(size)} of scratch memory, which this process cannot "
+            "get. Nothing has changed"
+        ) from None
+    _started.add((backend, workers))
 
 
 def _scratch_bytes(

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Entries, Shape
+from shampoo_ref.backend import Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.layout import Slot

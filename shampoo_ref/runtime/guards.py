@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 from shampoo_ref.runtime.layout import Slot
 
 _UNCHANGED = 'Nothing has changed; on_nonfinite="skip" skips such steps'

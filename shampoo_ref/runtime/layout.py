@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Entries, Shape
+from shampoo_ref.backend import Entries, Shape
 
 
 class Region(NamedTuple):

@@ -1,15 +1,16 @@
 """The parameters and gradients of one step, and how the updates reach the parameters."""
 
 import contextlib
+import functools
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 from shampoo_ref.runtime import guards
-from shampoo_ref.runtime.blocks import as_box, assemble, by_region
+from shampoo_ref.runtime.blocks import as_box, assemble, by_region, slab
 from shampoo_ref.runtime.layout import Piece
 from shampoo_ref.runtime.state import State
 
@@ -22,7 +23,7 @@ class Model:
     def __init__(
         self, backend: Backend, state: State, params: Sequence[Array], grads: Sequence[Array]
     ) -> None:
-        self.backend, self.slots = backend, state.slots
+        self.backend, self.state, self.slots = backend, state, state.slots
         self.params, self.grads = list(params), list(grads)
         self.dtypes = [getattr(param, "dtype", None) for param in params]
         self.waiting: dict[int, list[tuple[Piece, Array]]] = defaultdict(list)
@@ -39,8 +40,13 @@ class Model:
         """The context of work that must fail on every process if it fails on one."""
         return contextlib.nullcontext()
 
-    def expect_early_updates(self) -> None:
-        """Updates are about to arrive on several threads, and while arrays are still being read."""
+    def waits(self, member: int) -> bool:
+        """Whether this parameter's update is kept until `finish`."""
+        return True
+
+    def sharers(self, member: int) -> int:
+        """At most how many updates are added to an entry of this parameter."""
+        return 1
 
     def receive(self, piece: Piece, rows: Array) -> None:
         self.waiting[piece.member].append((piece, rows))
@@ -67,7 +73,7 @@ class InPlaceModel(Model):
     """It adds each piece of an update as it arrives, wherever that is safe."""
 
     in_place = True
-    shared: frozenset[int] = frozenset()
+    _writing = threading.Lock()  # For a write that spans other threads' blocks.
 
     def check(self) -> dict[int, Any]:
         devices = super().check()
@@ -75,13 +81,21 @@ class InPlaceModel(Model):
             guards.check_writable(self.backend, self.params[member], self.slots[member].name)
         return devices
 
-    def expect_early_updates(self) -> None:
-        """A parameter that shares memory with another array must wait until all have been read."""
+    def waits(self, member: int) -> bool:
+        """A large model's arrays are still being read, so a write must not reach any of them."""
+        return self.state.is_large and member in self._shared
+
+    def sharers(self, member: int) -> int:
+        return len(self._shared) if member in self._shared else 1
+
+    @functools.cached_property
+    def _shared(self) -> set[int]:
+        """The parameters whose memory overlaps another's, or a gradient's."""
         spans = sorted(
-            (*self._span(array), member if array is self.params[member] else -1)
+            (*self._span(array), owner)
             for member, grad in enumerate(self.grads)
             if grad is not None
-            for array in (self.params[member], grad)
+            for array, owner in ((self.params[member], member), (grad, -1))
         )
         shared, reach, owner = set(), -math.inf, -1
         for start, end, member in spans:
@@ -89,22 +103,25 @@ class InPlaceModel(Model):
                 shared |= {member, owner}
             if end > reach:
                 reach, owner = end, member
-        self.shared = frozenset(shared)
+        return shared - {-1}
 
     def receive(self, piece: Piece, rows: Array) -> None:
         xp, param = self.backend.xp, self.params[piece.member]
-        shape, merged = piece.tiling.shape, piece.tiling.merged
-        if piece.member in self.shared:
+        if self.waits(piece.member):
             super().receive(piece, rows)
         elif piece.slices is None:
             self.add(
                 piece.member, rows if piece.is_verbatim else assemble(xp, piece.tiling, [rows])
             )
-        elif merged == shape or self._is_row_major(param):
-            view = (param if merged == shape else xp.reshape(param, merged))[piece.slices]
+        elif piece.tiling.merged == piece.tiling.shape:
+            view = param[piece.slices]
             view += as_box(xp, rows, piece.box)
-        else:  # Merging its axes would make a copy.
-            super().receive(piece, rows)
+        else:  # Merging the parameter's axes might copy it, so the update takes its shape instead.
+            view, slices = slab(param, piece)
+            padded = xp.zeros(view.shape, dtype=rows.dtype, device=self.backend.device(rows))
+            xp.reshape(padded, (-1, *piece.tiling.merged[1:]))[slices] = as_box(xp, rows, piece.box)
+            with self._writing:
+                view += padded
 
     def add(self, member: int, update: Array) -> None:
         self.params[member] += update
@@ -115,11 +132,3 @@ class InPlaceModel(Model):
         moves = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
         back = sum(move for move in moves if move < 0)
         return address + back, address + sum(moves) - back + array.itemsize
-
-    def _is_row_major(self, array: Array) -> bool:
-        return all(
-            size == 1 or stride == array.itemsize * math.prod(array.shape[axis + 1 :])
-            for axis, (size, stride) in enumerate(
-                zip(array.shape, self.backend.strides(array), strict=True)
-            )
-        )

@@ -8,8 +8,7 @@ import array_api_compat
 
 from shampoo_ref.algorithms.declarations import publish
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Tree
+from shampoo_ref.backend import Array, Backend, Tree
 from shampoo_ref.runtime import capacity, guards
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
 from shampoo_ref.runtime.layout import Slot

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 
 _STAGES_THAT_SET_THEIR_NAMESAKE = ("direction", "update")
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shampoo_ref.algorithms.method import Method, Step
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import capacity, guards, screen
 from shampoo_ref.runtime.balance import flops
 from shampoo_ref.runtime.blocks import gather, scatter
@@ -56,8 +56,6 @@ class _WholeStep:
         state, model = self.state, self.model
         restack(state, self.backend, self.methods, devices)
         self.is_large = model.in_place and state.is_large
-        if self.is_large:
-            model.expect_early_updates()
         for device, numbers in self._by_device():
             staged = (
                 screen.unvouched(self.methods, state, model, numbers) if self.is_large else numbers
@@ -65,7 +63,9 @@ class _WholeStep:
             results = self._checked(staged, self._map(self._compute, staged, device))
             self.staged.update(zip(staged, results, strict=True))
             if self.is_large:
-                capacity.reserve(self.backend, state, set(numbers) - set(staged), device)
+                capacity.reserve(
+                    model, [state.stacks[n] for n in numbers if n not in self.staged], device
+                )
 
     def commit(self) -> None:
         state, model = self.state, self.model

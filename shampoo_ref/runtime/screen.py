@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array, Entries, Shape
+from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.blocks import rows_of, scatter
 from shampoo_ref.runtime.layout import Stack
@@ -21,7 +20,7 @@ _FLOAT16_HEADROOM = 16
 
 
 def has_ceiling(method: Method, block: Shape) -> bool:
-    return "ceiling" in vars(type(method.delegate(block)))
+    return "_ceiling" in vars(type(method.delegate(block)))
 
 
 @functools.cache
@@ -45,7 +44,7 @@ def vouches(method: Method, block: Shape, norms: Mapping[str, Array], room: floa
     """Whether the stages cannot overflow, and the update is below `room`. A NaN makes it false."""
     limit = float(np.finfo(method.state_dtype).max)
     with np.errstate(all="ignore"):
-        largest, direction = method.delegate(block).ceiling(block, norms)
+        largest, direction = method.delegate(block)._ceiling(block, norms)
         decay = abs(method.weight_decay) * (norms["param"] + 1)
         update = abs(method.lr) * (direction + decay + 1)
         return (_MARGIN * (largest + update) < limit) & (_MARGIN * update < min(room, limit))
@@ -103,7 +102,7 @@ def examine(method: Method, model: Model, stack: Stack, result: Entries) -> None
     for piece, update in scatter(backend, stack, result["update"]):
         param, dtype = model.params[piece.member], model.dtypes[piece.member]
         rows = None if param is None else rows_of(xp, param, piece)
-        if not backend.holds(fits(xp, rows, update, dtype)):
+        if not backend.holds(fits(xp, rows, update * model.sharers(piece.member), dtype)):
             raise guards.overflow_error(model.slots[piece.member].name, dtype)
 
 

@@ -1,6 +1,8 @@
 """Make signal handlers wait, so that they see a step whole, and cannot interrupt it."""
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -9,38 +11,45 @@ from typing import Any
 # `signal`'s own functions convert each handler to an enum, which takes longer than a small step.
 _NUMBERS = tuple(map(int, signal.valid_signals()))
 
+# Setting a Python handler removes one that C code has put in front of it, as faulthandler does.
+_Action = ctypes.c_char * 256  # Room for any platform's struct sigaction.
+_sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+
 
 class HeldSignals:
     """A context at whose end the Python handlers run, for the signals that arrived inside it."""
 
     def __init__(self) -> None:
         self.handlers: dict[int, Callable[[int, Any], Any]] = {}
+        self.actions: dict[int, Any] = {}
         self.arrived: dict[int, Any] = {}
-        self.holding = False
 
     def __enter__(self) -> None:
         if threading.current_thread() is not threading.main_thread():  # Only it runs handlers.
             return
-        for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
-            if callable(handler):
-                self.handlers[number] = handler
-                _signal.signal(number, self._stand_in)
-        self.holding = True
+        try:
+            for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
+                if callable(handler):
+                    _sigaction(number, None, self.actions.setdefault(number, _Action()))
+                    self.handlers[number] = handler
+                    _signal.signal(number, self.arrived.__setitem__)
+        except BaseException:  # From a handler that was not yet held.
+            self.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
         try:
-            for number, handler in self.handlers.items():
-                _signal.signal(number, handler)
+            self._restore()
+        except BaseException:  # From a handler that was back already.
+            self._restore()
+            raise
         finally:
-            self.holding = False
             self._deliver()
 
-    def _stand_in(self, number: int, frame: Any) -> None:
-        """An exception during the swap can leave this in place. It then only passes signals on."""
-        if self.holding:
-            self.arrived[number] = frame
-        else:
-            self.handlers[number](number, frame)
+    def _restore(self) -> None:
+        for number, handler in self.handlers.items():
+            _signal.signal(number, handler)
+            _sigaction(number, self.actions[number], None)
 
     def _deliver(self) -> None:
         if self.arrived:

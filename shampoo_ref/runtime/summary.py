@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
-from shampoo_ref.backend.aliases import Shape
+from shampoo_ref.backend import Shape
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.state import templates
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shampoo_ref.backend.aliases import Tree
+from shampoo_ref.backend import Tree
 
 _LONE_ARRAY = "0"
 

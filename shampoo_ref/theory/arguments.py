@@ -6,8 +6,7 @@ import array_api_compat
 import numpy as np
 
 from shampoo_ref.algorithms.declarations import Rule, as_builtin
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 HOST = Backend(array_api_compat.array_namespace(np.empty(0)))
 

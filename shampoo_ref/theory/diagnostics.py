@@ -10,7 +10,7 @@ import numpy as np
 from shampoo_ref.algorithms.classic_shampoo import Shampoo
 from shampoo_ref.algorithms.declarations import DECAY, NON_NEGATIVE, NONE, sequence_of
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
-from shampoo_ref.backend.aliases import Array, Shape, Tree
+from shampoo_ref.backend import Array, Shape, Tree
 from shampoo_ref.runtime.checkpoint import Checkpoint, SavedParameter, check_entries
 from shampoo_ref.runtime.layout import Slot, merged_shape
 from shampoo_ref.runtime.state import ParameterState

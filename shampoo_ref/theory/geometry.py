@@ -13,7 +13,7 @@ from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.relatives.muon import Muon
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
-from shampoo_ref.backend.aliases import Array, Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, mode_product
 from shampoo_ref.linalg.roots import ridge
 from shampoo_ref.runtime.blocks import gather

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from shampoo_ref.algorithms.declarations import FLAG, NON_NEGATIVE, NONE, POSITIVE
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 from shampoo_ref.linalg.factors import unfold
 from shampoo_ref.theory.arguments import HOST, checked, on_host
 

@@ -179,7 +179,7 @@ def test_a_port_of_the_rules_of_version_1_still_passes():
                 super().capabilities(), rules=["ridge_rule", "rank_rule"]
             )
 
-    report = check_port(Released())
+    report = check_port(Released(), load_vectors("shampoo"))
     assert report.verdict == "passed"
     assert any(
         r.id.endswith("ridge-rule-float32") and r.verdict == "passed" for r in report.results

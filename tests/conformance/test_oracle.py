@@ -98,7 +98,11 @@ def test_inverse_root_inverts_and_follows_the_ridge_rule():
     assert_equal(root @ root @ root @ root @ (factor + identity * EPS), identity)
     assert not ar.rules
     root = inverse_root(ar, exact(np.diag([3, 4, 0])), mp.mpf(1), mp.mpf(1e-30))
-    assert_equal(root[2, 2], mp.mpf(2) ** 52 / 20)
+    assert_equal(root[2, 2], mp.mpf(2) ** 42 / 5)
+    assert ar.rules == {"raised_ridge_rule"}
+    ar = Arithmetic("float32")
+    root = inverse_root(ar, exact(np.diag([3, 4, 0])), mp.mpf(1), mp.mpf(1e-30))
+    assert_equal(root[2, 2], mp.mpf(2) ** 23 / 20)
     assert ar.rules == {"ridge_rule"}
 
 

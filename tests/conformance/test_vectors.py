@@ -66,9 +66,9 @@ def test_tolerances_follow_the_conditioning():
     assert hard.tolerances["float64"] > 1000 * easy.tolerances["float64"]
     assert "float32" in easy.tolerances
     assert "float32" not in hard.tolerances
-    # The second gradient's new direction is as weak as the factor's rounding.
+    # The second gradient's new direction is as weak as the ridge.
     first = drafter.random("first", 6)
-    gradients = [first, first + 2**-25 * drafter.random("second", 6)]
+    gradients = [first, first + 2**-21 * drafter.random("second", 6)]
     with pytest.raises(UnfitCase, match="ill-conditioned"):
         make_vector(family, drafter.trajectory("unfit", "", gradients=gradients, eps=1e-30))
 

@@ -20,7 +20,7 @@ ITERATIVE = [cell for cell in CELLS if cell[0] == "l1" or cell[1] == "box"]
 
 def primed(history, param, **options):
     """A NumPy optimizer that has seen all but the last gradient, and has not moved."""
-    optimizer = FullMatrixAdaGrad([param], **options)
+    optimizer = FullMatrixAdaGrad([param], **{"delta": 0.0} | options)
     saved = optimizer.checkpoint()
     saved.parameters["0"].regions[0]["factor"][0] = history[:-1].T @ history[:-1]
     optimizer.restore(saved)

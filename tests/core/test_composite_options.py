@@ -77,7 +77,7 @@ def test_a_nan_names_its_own_parameter(options, spoiled):
     params, grads = ({"a": np.arange(3.0), "b": np.arange(3.0)} for _ in range(2))
     (grads if spoiled == "gradient" else params)["b"][1] = np.nan
     with pytest.raises(sr.NonFiniteError, match="parameter 'b' contains NaN"):
-        FullMatrixAdaGrad(params, **options).step(grads)
+        FullMatrixAdaGrad(params, delta=0.0, **options).step(grads)
 
 
 def test_traced_options_follow_a_schedule_and_a_bad_value_skips_the_step():

@@ -1,6 +1,7 @@
 """A step that a signal or a lack of memory cuts short is whole, or absent, or says otherwise."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import signal
@@ -52,6 +53,7 @@ def test_no_interrupt_tears_a_step(interface, is_large, request):
     start = time.perf_counter()
     run.take(grads)
     seconds = time.perf_counter() - start
+    users = signal.getsignal(signal.SIGINT)
     with handling(signal.SIGALRM, interrupt):
         while cut_short < 1000:
             try:
@@ -67,6 +69,7 @@ def test_no_interrupt_tears_a_step(interface, is_large, request):
             counts = {steps for steps, _ in states.values()}
             assert set(-np.concatenate(list(values.values()))) == counts
             assert len(counts) == 1
+            assert signal.getsignal(signal.SIGINT) is users
 
 
 @pytest.mark.without("Core", "Jax")
@@ -99,6 +102,16 @@ def test_every_held_signal_is_delivered_and_the_handlers_come_back():
             signalled()
         assert signal.getsignal(signal.SIGUSR1) is signal.getsignal(signal.SIGUSR2) is fail
     assert seen == ["end", signal.SIGUSR1, signal.SIGUSR2]
+
+
+def test_a_handler_that_c_code_installed_stays(tmp_path):
+    with handling(signal.SIGUSR1, lambda *_: None), (tmp_path / "dump").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        with HeldSignals():
+            pass
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    assert "most recent call first" in (tmp_path / "dump").read_text()
 
 
 UNDER_CAPS = """

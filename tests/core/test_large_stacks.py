@@ -65,7 +65,9 @@ def test_factors_whose_sum_overflows_are_not_refused(interface):
     grad = with_singular_values(SPECTRA["flat"])
     run = interface("AdamWShampoo", {"w": 0 * grad}, **OPTIONS | {"betas": (0.0, 0.0)})
     run.step(*[{"w": 3e153 * grad}] * 4)
-    assert relative_error(run.values()["w"], with_singular_values(-4.0)) < 1e-12
+    squares = SPECTRA["flat"] ** 2
+    expected = -4 * np.sqrt(squares / (squares + 2**-42 * np.linalg.norm(squares)))
+    assert relative_error(run.values()["w"], with_singular_values(expected)) < 1e-12
 
 
 def test_each_block_of_every_optimizer_steps_as_if_alone(interface, algorithm):

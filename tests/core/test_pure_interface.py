@@ -191,3 +191,13 @@ def test_a_tiny_step_as_the_first_use_of_torch_leaves_its_threads_alone():
         "FullMatrixAdaGrad([p]).step()"
     )
     assert threads_after(step) == threads_after("pass")
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "jax"])
+def test_importing_an_adapter_changes_nothing_that_its_library_does_not(name):
+    script = (
+        f"import os, signal, warnings, {name.replace('jax', 'optax')}; "
+        "look = lambda: (dict(os.environ), warnings.filters[:], signal.getsignal(2)); "
+        f"before = look(); import shampoo_ref.adapters.{name}; assert look() == before"
+    )
+    subprocess.check_call([sys.executable, "-c", script], env={"PATH": os.environ["PATH"]})

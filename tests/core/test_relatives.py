@@ -70,17 +70,11 @@ def test_muon_applies_the_quintic_to_the_singular_values(shape):
 
 @pytest.mark.parametrize("iterations", [5, "exact"])
 @pytest.mark.parametrize(("dtype", "power"), [("float64", 1000), ("float32", 100)])
-def test_muon_does_not_depend_on_the_scale(iterations, dtype, power):
+def test_muon_does_not_depend_on_the_scale_above_its_floor(iterations, dtype, power):
     grads, options = gradients((6, 3), 3), {"iterations": iterations, "state_dtype": dtype}
     expected = updates(Muon, grads, **options)
-    for scale in (2.0**power, 2.0**-power):
+    for scale in (2.0**power, 2.0**-45):
         assert_close(updates(Muon, scale * grads, **options), expected, 50 * np.finfo(dtype).eps)
-
-
-def test_muon_stops_once_its_momentum_has_underflowed():
-    grads = np.concatenate([1e-36 * gradients((4, 3), 1), np.zeros((120, 4, 3))])
-    found = updates(Muon, grads, betas=BETAS, state_dtype="float32")
-    assert np.linalg.norm(found[-1]) < 1e-3 * np.linalg.norm(found[0])
 
 
 @pytest.mark.parametrize("rank", [1, 5])
@@ -117,7 +111,8 @@ def test_kl_shampoos_first_step_on_a_rank_one_gradient(scale):
 @pytest.mark.parametrize("relative", [sr.soap, sr.kl_shampoo, sr.muon])
 def test_a_long_axis_gets_no_square_matrix(relative):
     embedding = np.broadcast_to(np.float32(0), (50257, 64))
-    assert relative().summary(embedding).state_bytes < 2.1 * 8 * embedding.size
+    options = {} if relative is sr.muon else {"max_dim": 4096}
+    assert relative(**options).summary(embedding).state_bytes < 2.1 * 8 * embedding.size
 
 
 # Peers

@@ -118,9 +118,12 @@ def test_arrays_that_share_memory_are_read_before_they_are_written(interface, sc
     assert relative_error(run.values()["w"], apart["w"] + apart["tied"] - start["w"]) < 1e-12
 
 
-def test_a_parameter_whose_merged_axes_are_no_view_still_moves(screened):
+@pytest.mark.parametrize("merge", ["first", "last", 4])
+def test_a_parameter_whose_merged_axes_are_no_view_still_moves(screened, monkeypatch, merge):
+    for backend in (for_numpy.NumPyBackend, for_torch.backend.TorchBackend):
+        monkeypatch.setattr(backend, "stack_entries", lambda *_: 1)
     (grads,) = draw({"w": (6, 3, 2, 2)})
-    options = {"lr": 1.0, "merge": "first", "block_size": 5, "eps": 1e-3}
+    options = {"lr": 1.0, "merge": merge, "block_size": 5, "eps": 1e-3}
     expected = Core("Shampoo", {"w": 0 * grads["w"]}, **options).step(grads).values()["w"]
     for order in "CF":
         array = np.zeros((6, 3, 2, 2), order=order)
@@ -129,6 +132,14 @@ def test_a_parameter_whose_merged_axes_are_no_view_still_moves(screened):
         param.grad = torch.tensor(grads["w"])
         for_torch.Shampoo([param], **options).step()
         assert relative_error(np.stack([array, param.detach()]), np.stack([expected] * 2)) < 1e-12
+
+
+def test_updates_that_overflow_only_together_are_refused():
+    shared = np.full((2, 2), 65000, np.float16)
+    optimizer = for_numpy.AdamWShampoo([shared, shared.T], lr=400, diagonal=True)
+    with pytest.raises(sr.NonFiniteError, match="would overflow"):
+        optimizer.step([-np.ones_like(shared)] * 2)
+    assert (shared == np.float16(65000)).all()
 
 
 def test_an_expanded_parameter_is_refused_before_any_write():

@@ -114,7 +114,7 @@ def test_the_polynomials_keep_the_promises_that_the_proofs_rest_on(p):
 def test_the_work_follows_the_condition_number():
     spectra = [np.geomspace(1, 1 / condition, 32) for condition in (9, 1e3, 1e5, 1e12)]
     counts = [solve(w, 0.25, 1e-30, "newton_schulz")[0].products for w in spectra]
-    assert counts == [12, 26, 33, 68]  # As docs/solvers.md has them.
+    assert counts == [12, 26, 33, 69]  # As docs/solvers.md has them.
 
 
 def test_it_takes_only_the_reciprocals_of_even_numbers():

@@ -299,3 +299,16 @@ def test_the_method_written_from_scratch_whitens_the_rows():
     # With L = GGᵀ on both steps, the direction is G's polar factor.
     left, _, right = np.linalg.svd(GRAD, full_matrices=False)
     np.testing.assert_allclose(in_numpy(names["RowWhitened"], decay=0.0), -left @ right, atol=1e-6)
+
+
+def test_a_variant_shares_stages_through_a_plain_class():
+    class Doubled:
+        def estimate(self, step, factor):
+            return 2 * super().estimate(step, factor)
+
+    with pytest.raises(TypeError, match="both Shampoo and AdamWShampoo"):
+        type("Both", (v.Shampoo, v.AdamWShampoo), {})
+    # With both corrections, a constant gradient's direction is its polar factor.
+    left, _, right = np.linalg.svd(GRAD, full_matrices=False)
+    found = in_numpy(type("Both", (Doubled, v.AdamWShampoo), {}), bias_correction=True)
+    np.testing.assert_allclose(found, -left @ right / 2**0.5, atol=1e-6)

@@ -129,7 +129,9 @@ def test_the_ridge_rule_is_seen_block_by_block(dtype):
     grad = np.diag([1e3, 0, 1e-6, 0])[:, :2] + np.eye(4, 2, k=-2) * 1e-6
     found, _ = run([grad], Shampoo, block_size=2, state_dtype=dtype)
     assert [block.ridge_active for block in found.blocks] == [True, False]
-    assert found.blocks[0].ridges[0] == pytest.approx(4e6 * np.finfo(dtype).eps, rel=1e-6)
+    assert found.blocks[0].ridges[0] == pytest.approx(
+        1e6 * max(4 * np.finfo(dtype).eps, 2**-42), rel=1e-6
+    )
     assert found.scalars["ridge_active"] == 0.5
     assert run([grad], Shampoo, max_dim=1, state_dtype=dtype)[0].scalars["ridge_active"] == 0
 
@@ -202,7 +204,7 @@ def test_what_cannot_be_measured_is_left_out_or_nan():
     ("shape", "options", "message"),
     [
         ((2, 2, 2), {}, "merge="),
-        ((5000, 2), {}, "would have 5,000 rows"),
+        ((5000, 2), {"max_dim": 4096}, "would have 5,000 rows"),
         ((2, 2), {"diagonal": True}, "no roots"),
         ((2, 2), {"graft": "sgd", "start_step": 2}, "no roots"),
     ],

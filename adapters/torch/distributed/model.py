@@ -32,7 +32,7 @@ class DistributedModel(Model):
         self, methods: Sequence[Method], state: State, params: list[Tensor], divisions: Divisions
     ) -> None:
         super().__init__(BACKEND, state, params, [param.grad for param in params])
-        self.methods, self.state, self.tensors, self.divisions = methods, state, params, divisions
+        self.methods, self.tensors, self.divisions = methods, params, divisions
 
     def check(self) -> dict[int, Any]:
         """Before any gradient travels: every process must have the same ones, all finite."""

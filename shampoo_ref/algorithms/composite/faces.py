@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from shampoo_ref.algorithms.composite.linear import factorize
 from shampoo_ref.algorithms.composite.loop import iterate
 from shampoo_ref.algorithms.composite.problem import clamp
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 _PATIENCE = 3
 

@@ -7,7 +7,7 @@ from shampoo_ref.algorithms.composite import interior
 from shampoo_ref.algorithms.composite.faces import Face, Program, pivot
 from shampoo_ref.algorithms.composite.loop import iterate, select
 from shampoo_ref.algorithms.composite.problem import Problem
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 
 
 class _Attempt(NamedTuple):

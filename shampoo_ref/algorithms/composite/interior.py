@@ -10,7 +10,7 @@ from shampoo_ref.algorithms.composite.faces import Face, Program, side
 from shampoo_ref.algorithms.composite.linear import factorize
 from shampoo_ref.algorithms.composite.loop import iterate, select
 from shampoo_ref.algorithms.composite.problem import clamp
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 
 _FIRST_GAP = 0.1
 _TO_THE_BOUNDARY = 0.995

@@ -17,7 +17,7 @@ from shampoo_ref.algorithms.composite.ridge_search import (
     first_ridge,
     norm_vanishes,
 )
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 
 _TIE_ROUNDS = 4
 

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 _PANEL_WIDTH = 64
 _MOST_PANELS = 16  # Each costs a dozen small operations in every solve.

@@ -8,7 +8,7 @@ import numpy as np
 
 from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, Rule, option
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend.aliases import Shape
+from shampoo_ref.backend import Shape
 
 Bound: TypeAlias = Any  # A number, or an array that broadcasts to the parameter's shape.
 

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from shampoo_ref.backend import Backend
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array, Backend
 
 
 class Problem(NamedTuple):

@@ -8,7 +8,7 @@ from shampoo_ref.algorithms.composite.fixed_ridge import find_face, spoil, with_
 from shampoo_ref.algorithms.composite.loop import iterate
 from shampoo_ref.algorithms.composite.problem import Problem, clamp, dot, largest, nonzero, norm
 from shampoo_ref.algorithms.composite.spectral import newton_step, root_tolerance
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 
 _SMALL_RIDGE = 1e-3
 _HEAD_START = 8

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shampoo_ref.algorithms.composite.loop import iterate
 from shampoo_ref.algorithms.composite.problem import Problem, dot, largest, nonzero, norm
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 
 
 class _Root(NamedTuple):

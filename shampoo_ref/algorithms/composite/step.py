@@ -4,7 +4,7 @@ import math
 
 from shampoo_ref.algorithms.composite import iterative, spectral
 from shampoo_ref.algorithms.composite.problem import Problem, clamp, nonzero, norm
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend import Array
 
 
 def composite_update(problem: Problem, plain: Array) -> Array:

@@ -76,9 +76,9 @@ class KLShampoo(AveragedShampoo):
             )
         return roots
 
-    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+    def _ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
         """Shampoo's, and the square of the whitened gradient."""
-        largest, direction = Shampoo.ceiling(self, shape, norms)
+        largest, direction = Shampoo._ceiling(self, shape, norms)
         roots = [1 + norms[f"root{axis}"] for axis in self.axis_exponents(shape)]
         whitened = sum(norms["grad"] * math.prod(roots) / root for root in roots)
         return largest + whitened * whitened, direction

@@ -63,7 +63,7 @@ class Muon(MixedMethod):
             direction = polar.quintic(step, matrices, self.gain(rows, columns), self.iterations)
         return {"direction": step.xp.reshape(direction, step.grad.shape)}
 
-    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+    def _ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
         """The quintic keeps every singular value below 2. An SVD could fail, so it has no bound."""
         direction = math.inf if self.iterations == "exact" else 2.0 * math.prod(shape)
         return norms["momentum"] + norms["grad"] + direction, direction

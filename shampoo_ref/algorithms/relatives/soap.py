@@ -102,7 +102,7 @@ class SOAP(MixedMethod):
             lambda: self._next_bases(step, state),
         )
 
-    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+    def _ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
         axes, (theta, beta) = self.rotated_axes(shape), self.betas
         rotation = math.prod(1 + norms[f"basis{axis}"] for axis in axes)
         moment = rotation * (norms["momentum"] + norms["grad"]) + 1
