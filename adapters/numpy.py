@@ -37,6 +37,9 @@ class NumPyBackend(Backend):
     def workers(self, device: Any) -> int:
         return _blas_threads()
 
+    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
+        return function() if any(flags.tolist()) else otherwise
+
     def magnitude(self, array: Array) -> Array:
         flat = array.ravel("K")
         return math.sqrt(np.einsum("i,i", flat, flat))  # `dot` would wake BLAS's threads.

@@ -1,5 +1,7 @@
 """Any optimizer as a function that takes one step. Parameters start at zero."""
 
+import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -76,18 +78,20 @@ def on_jax(transformation: Any, gradients: Gradients, saved: Any = None) -> Runn
         updates, state = transformation.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    with jax.enable_x64(gradients[0][0].dtype == np.float64):
+    with jax.enable_x64(wide := gradients[0][0].dtype == np.float64):
         on_device = jax.device_put(gradients)
         params = [0 * grad for grad in on_device[0]]
         state = transformation.restore(saved, params) if saved else transformation.init(params)
         held = [params, jax.tree.map(jax.numpy.copy, state)]  # No buffer may be donated twice.
-        start = time.perf_counter()
-        compiled = jax.jit(take, donate_argnums=(0, 1)).lower(*held, on_device[0]).compile()
+        jitted, start = jax.jit(take, donate_argnums=(0, 1)), time.perf_counter()
+        jitted.lower(*held, on_device[0]).compile()
         seconds = time.perf_counter() - start
     stream = itertools.cycle(on_device)
+    scope = functools.partial(jax.enable_x64, True) if wide else contextlib.nullcontext
 
     def step() -> None:
-        held[:] = jax.block_until_ready(compiled(*held, next(stream)))
+        with scope():
+            held[:] = jax.block_until_ready(jitted(*held, next(stream)))
 
     return Runner(step, lambda: [*map(np.array, held[0])], compile_seconds=seconds)
 

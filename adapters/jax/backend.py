@@ -59,8 +59,8 @@ class JaxBackend(Backend):
         lower = self.batched(jnp.linalg.cholesky, matrices)
         return lambda right: self.batched(substitute, (lower, right))
 
-    def can_branch(self, array: Array) -> bool:
-        return bool(jax.default_backend() == "cpu")
+    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
+        return function()
 
     def eigh_cost(self, matrices: Array) -> float:
         bits = 8 * matrices.dtype.itemsize

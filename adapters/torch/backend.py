@@ -63,8 +63,8 @@ class TorchBackend(Backend):
     def workers(self, device: Any) -> int:
         return torch.get_num_threads() if device.type == "cpu" else 1
 
-    def can_branch(self, array: Array) -> bool:
-        return bool(array.is_cpu)
+    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
+        return function() if not flags.is_cpu or any(flags.tolist()) else otherwise
 
     def small_model(self, device: Any) -> float:
         return super().small_model(device) if device.type == "cpu" else gpu.SMALL_MODEL

@@ -21,12 +21,12 @@ def cap(shampoo: Any, step: Step, state: Entries) -> Entries:
         least = xp.minimum(norm, _shortest_fresh_direction(shampoo, step, state))
         return xp.where(least > _QUIET * most, least, most)
 
-    if backend.can_branch(norm):
-        recorded = backend.cond(xp.any(norm > _QUIET * most), raised, lambda: most)
-    else:
-        recorded = raised()
-    direction = limit(backend, state["direction"], norm, recorded)
-    return {"direction": direction, "refresh_norm": recorded}
+    def capped() -> Entries:
+        recorded = backend.if_any(norm > _QUIET * most, raised, most)
+        direction = limit(backend, state["direction"], norm, recorded)
+        return {"direction": direction, "refresh_norm": recorded}
+
+    return backend.if_any(norm > most, capped, {"refresh_norm": most})
 
 
 def _shortest_fresh_direction(shampoo: Any, step: Step, state: Entries) -> Array:

@@ -71,9 +71,10 @@ class Tuning:
         """The most items that `map` works on at once."""
         return 1
 
-    def can_branch(self, array: Array) -> bool:
-        """Whether it is cheap to choose by this array's values, to skip work that has no effect."""
-        return True
+    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
+        """`function()`, which comes to `otherwise` if no flag is set. Where a look at the flags
+        is cheap, it need not run."""
+        return function() if bool(self.xp.any(flags)) else otherwise
 
     def eigh_cost(self, matrices: Array) -> float:
         """How many products of these matrices take as long as `eigh`. 0 leaves them to `eigh`."""
