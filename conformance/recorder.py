@@ -1,9 +1,11 @@
 """Record a Torch run for `shampoo-ref replay`."""
 
 import contextlib
+import json
 import os
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,9 @@ from torch.nn.parameter import is_lazy
 from shampoo_ref.adapters.torch import Optimizer
 from shampoo_ref.adapters.torch.groups import name_parameters
 from shampoo_ref.algorithms.declarations import as_builtin
-from shampoo_ref.conformance.replay.recording import BFLOAT16, FORMAT_VERSION, SCHEDULED
+from shampoo_ref.conformance.replay.recording import BFLOAT16, BOUNDS, FORMAT_VERSION
+from shampoo_ref.conformance.replay.translation import ATTRIBUTES, Settings, translate
+from shampoo_ref.methods import SOAP
 
 
 @contextlib.contextmanager
@@ -29,7 +33,7 @@ def record(
 
     Each step holds three copies of every parameter in host memory. `only` picks parameters by
     name, or by position as a string if the optimizer has no names. Of an optimizer from another
-    library, it records lr, betas and weight_decay: give `replay` the other options.
+    library, it keeps every setting, translates those that it knows, and warns of the rest.
     """
     if any(state.get("step", bool(state)) for state in optimizer.state.values()):
         raise ValueError("this optimizer has already stepped, but a replay starts from zero state")
@@ -44,40 +48,77 @@ def record(
             yield
         finally:
             with open(path, "wb") as file:
-                np.savez(file, version=FORMAT_VERSION, **recorder.arrays)
+                np.savez(file, version=FORMAT_VERSION, **recorder.arrays())
+    if recorder.unused:
+        warnings.warn(
+            f"replay cannot use these settings of {type(optimizer).__name__}: "
+            f"{', '.join(recorder.unused)}. If one changes the step, give replay its equivalent "
+            "with --set",
+            stacklevel=3,
+        )
 
 
 class _Recorder:
     def __init__(
         self, optimizer: torch.optim.Optimizer, steps: int, only: Callable[[str], object]
     ) -> None:
-        self.arrays: dict[str, Any] = defaultdict(list)
+        self.unused: dict[str, None] = {}
         self._optimizer, self._steps_left, self._only = optimizer, steps, only
+        self._taken: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         self._pending: dict[str, dict[str, Any]] = {}
         self._skipped = self._count_skipped()
 
-    def before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # An optimizer may overwrite the gradient, so read it now, unless a closure is to come.
-        has_closure = any(map(callable, (*args, *kwargs.values())))
-        self._pending = {
-            name: {"params": _copy(param), "grads": None if has_closure else _copy(param.grad)}
-            | {option: as_builtin(group[option]) for option in SCHEDULED if option in group}
-            for name, param, group in self._parameters()
-        }
+    def before_step(
+        self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """An optimizer may overwrite the gradient, so read it now, and again after any closure."""
+
+        def watched(closure: Any) -> Any:
+            def call() -> Any:
+                loss = closure()
+                self._read()
+                return loss
+
+            return call if callable(closure) else closure
+
+        self._read()
+        # The first argument is the optimizer itself.
+        return (*args[:1], *map(watched, args[1:])), {k: watched(v) for k, v in kwargs.items()}
 
     def after_step(self, *_: Any) -> None:
         skipped, self._skipped = self._skipped, self._count_skipped()
         if skipped != self._skipped:
             return
-        for name, param, group in self._parameters():
-            if param.grad is not None:
-                entries = self._pending[name] | {"after": _copy(param)}
-                if entries["grads"] is None:
-                    entries["grads"] = _copy(param.grad)
-                for kind, value in entries.items():
-                    self.arrays[f"{kind}/{name}"].append(value)
-                self.arrays.update({f"{key}/{name}": value for key, value in self._fixed(group)})
+        for name, param, _group in self._parameters():
+            if self._pending[name]["grads"] is not None:
+                for kind, value in (self._pending[name] | {"after": _copy(param)}).items():
+                    self._taken[name][kind].append(value)
         self._steps_left -= 1
+
+    def arrays(self) -> dict[str, Any]:
+        """What the file holds."""
+        arrays: dict[str, Any] = {}
+        for name, taken in self._taken.items():
+            entries: dict[str, Any] = dict(taken)
+            options, sample = entries.pop("settings"), taken["params"][0]
+            if not isinstance(self._optimizer, Optimizer):
+                entries["settings"] = [json.dumps(s, default=repr, skipkeys=True) for s in options]
+                dtype = "bfloat16" if sample.dtype == BFLOAT16 else sample.dtype.name
+                options, unused = translate(type(self._optimizer), options, dtype)
+                entries |= {"unused": unused} if unused else {}
+                self.unused |= dict.fromkeys(unused)
+            for key in options[0]:
+                values = [step.get(key) for step in options]
+                if any(value is not None for value in values):
+                    entries[key] = _by_step(key, values, sample.ndim)
+            arrays |= {f"{key}/{name}": value for key, value in entries.items()}
+        return arrays
+
+    def _read(self) -> None:
+        self._pending = {
+            name: {"params": _copy(param), "grads": _copy(param.grad), "settings": self._of(group)}
+            for name, param, group in self._parameters()
+        }
 
     def _parameters(self) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
         groups = self._optimizer.param_groups
@@ -87,17 +128,30 @@ class _Recorder:
             if param.requires_grad and not is_lazy(param) and self._only(name):
                 yield name, param, groups[number]
 
-    def _fixed(self, group: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        """The algorithm and its other options, where the optimizer is one of ours."""
-        if isinstance(self._optimizer, Optimizer):
-            method_class = self._optimizer.method_class
-            yield "algorithm", method_class.function_name()
-            for option in method_class.declarations():
-                if option not in SCHEDULED and group[option] is not None:
-                    yield option, as_builtin(group[option])
+    def _of(self, group: dict[str, Any]) -> Settings:
+        """The group's settings now. Of one of our optimizers, they are the options themselves."""
+        optimizer = self._optimizer
+        if not isinstance(optimizer, Optimizer):
+            settings = {key: vars(optimizer)[key] for key in ATTRIBUTES if key in vars(optimizer)}
+            settings |= {key: group[key] for key in group if key not in ("params", "param_names")}
+            return {str(key): as_builtin(value) for key, value in settings.items()}
+        method_class = optimizer.method_class
+        options = {key: as_builtin(group[key]) for key in method_class.declarations()}
+        options["algorithm"] = method_class.function_name()
+        return options | ({"basis": "pinned"} if issubclass(method_class, SOAP) else {})
 
     def _count_skipped(self) -> int:
         return getattr(self._optimizer, "skipped_steps", 0)
+
+
+def _by_step(option: str, values: Sequence[Any], ndim: int) -> Any:
+    """One value if it never changed, or else one for each step, with NaN for None."""
+    if all(value == values[0] for value in values):
+        return values[0]
+    filled = [np.nan if value is None else value for value in values]
+    if option in BOUNDS:  # Only an axis more than the parameter has can tell steps from entries.
+        return np.broadcast_arrays(np.zeros((1,) * max(ndim, 1)), *filled)[1:]
+    return filled
 
 
 def _copy(tensor: torch.Tensor | None) -> NDArray[Any] | None:

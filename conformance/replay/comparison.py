@@ -5,19 +5,27 @@ therefore does not spill into later steps through them.
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shampoo_ref import NonFiniteError, Optimizer
-from shampoo_ref.conformance.replay.recording import RecordingError, Track
+from shampoo_ref.conformance.replay.recording import EPSILONS, Track
+from shampoo_ref.conformance.replay.reference import (
+    Floats,
+    basis_probes,
+    is_soap,
+    reference,
+    rounding_probes,
+    wide,
+)
+from shampoo_ref.conformance.replay.settled import SettledPart
+from shampoo_ref.methods import SOAP
 
-# How many times the reference's own response to rounding a correct run may differ by.
-_RESPONSE_MARGIN = 30
 # A tolerance above this would accept almost any update.
 _MEANINGFUL_TOLERANCE = 0.5
+# The largest error of an update that has the right length.
+_ANY_DIRECTION = 2.0
 
 
 class Comparison(NamedTuple):
@@ -29,6 +37,9 @@ class Comparison(NamedTuple):
     tolerance: float
     length: float
     degrees: float
+    partial: bool = False  # Only the settled part of SOAP's update was compared.
+    free_basis: bool = False  # The tolerance allows for any basis of a null space.
+    trivial: bool = False  # SOAP's first step, which has no direction to get wrong.
 
     @property
     def differs(self) -> bool:
@@ -38,54 +49,88 @@ class Comparison(NamedTuple):
     def judged(self) -> bool:
         return self.differs or self.tolerance <= _MEANINGFUL_TOLERANCE
 
+    @property
+    def agrees(self) -> bool:
+        return self.judged and not self.differs
+
+
+class _Updates(NamedTuple):
+    """The recorded update of one step, and the reference's."""
+
+    parameter: str
+    step: int
+    found: Floats
+    expected: Floats
+    rtol: float
+    rounding: float  # Of the parameter itself. It is not relative.
+
+    def compare(
+        self, deviations: Sequence[Floats], view: Callable[[Floats], Floats] = wide
+    ) -> Comparison:
+        found, expected = view(self.found), view(self.expected)
+        size = _norm(expected) or _norm(found) or 1.0
+        response = max((_norm(view(deviation)) for deviation in deviations), default=0.0)
+        tolerance = self.rtol + (response + self.rounding) / size
+        error, length = _norm(found - expected) / size, _norm(found) / size
+        degrees = _degrees(found, expected)
+        return Comparison(self.parameter, self.step, error, tolerance, length, degrees)
+
 
 def replay(track: Track, rtol: float | None = None) -> Iterator[Comparison]:
-    """The tolerance is `rtol`, plus what the conditioning and the parameters' dtype explain."""
+    """The tolerance is `rtol`, plus what the probes and the parameters' dtype explain."""
     if track.grads.size == 0:
         return
-    u = float(np.finfo(track.methods[0].state_dtype).eps)
-    rtol = math.sqrt(u) if rtol is None else rtol
+    first = track.methods[0]
+    rtol = math.sqrt(min(track.epsilon, EPSILONS["float32"])) if rtol is None else rtol
     epsilon, smallest_gap = track.precision
-    response = 0.0
-    updates = zip(_updates(track, 0.0), _updates(track, 4 * u), strict=True)
-    for k, (expected, perturbed) in enumerate(updates):
-        before, after = _wide(track.before[k]), _wide(track.after[k])
+    exact, rounded, rebased = reference(track), rounding_probes(track), basis_probes(track)
+    settled = None
+    for k in range(len(track.methods)):
+        expected = exact.update(k)
+        before, after = wide(track.before[k]), wide(track.after[k])
         if not np.isfinite(after).all():
             yield Comparison(track.name, k + 1, math.nan, rtol, math.nan, math.nan)
             return
-        found = after - before
-        size = _norm(expected) or _norm(found) or 1.0
-        response = max(response, _norm(perturbed - expected) / size)
         # Decay and the update may each round the parameter, there and here.
-        rounding = 2 * _norm(epsilon * np.maximum(abs(before), abs(after)) + smallest_gap) / size
-        tolerance = rtol + _RESPONSE_MARGIN * response + rounding
-        error, length = _norm(found - expected) / size, _norm(found) / size
-        yield Comparison(track.name, k + 1, error, tolerance, length, _degrees(found, expected))
+        rounding = 2 * _norm(epsilon * np.maximum(abs(before), abs(after)) + smallest_gap)
+        updates = _Updates(track.name, k + 1, wide(after - before), expected, rtol, rounding)
+        by_rounding, by_basis = rounded.deviations(k, expected), rebased.deviations(k, expected)
+        if not (isinstance(first, SOAP) and is_soap(first)):
+            yield updates.compare(by_rounding)
+        elif settled is None:
+            settled = SettledPart(exact.state, track.epsilon)
+            yield updates.compare(by_rounding)._replace(trivial=True)
+        else:
+            yield _compare_soap(updates, by_rounding, by_basis, settled, first.refresh_every)
 
 
-def _updates(track: Track, noise: float) -> Iterator[NDArray[np.float64]]:
-    """The reference's updates, with each gradient entry moved by a relative `noise`."""
-    rng, state, name = np.random.default_rng(0), None, track.name or "params"
-    for k, method in enumerate(track.methods):
-        optimizer, params = Optimizer(method), {name: _wide(track.before[k])}
-        grad = _wide(_wide(track.grads[k]) * rng.normal(1, noise, params[name].shape))
-        try:
-            state = state or optimizer.init(params)
-            stepped, state = optimizer.step(params, {name: grad}, state)
-        except (NonFiniteError, ValueError, MemoryError) as error:
-            raise RecordingError(f"the reference refuses step {k + 1}: {error}") from None
-        yield stepped[name] - params[name]
+def _compare_soap(
+    updates: _Updates,
+    by_rounding: list[Floats],
+    by_basis: list[Floats],
+    settled: SettledPart,
+    refresh_every: int,
+) -> Comparison:
+    """Compare the whole update if the choice of bases allows it, and else the settled part."""
+    whole = updates.compare(by_rounding)
+    if by_basis and not whole.agrees:
+        free = settled.has_null_space or whole.judged
+        whole = updates.compare(by_rounding + by_basis)._replace(free_basis=free)
+        if whole.differs and settled.has_null_space:
+            # Its choice may be unlike all of a few probes', and may even change a refresh's sort.
+            whole = whole._replace(tolerance=max(whole.tolerance, _ANY_DIRECTION))
+    refreshed = updates.step > refresh_every + 1
+    if refreshed or whole.differs or not settled(updates.expected).any():
+        return whole
+    part = updates.compare(by_rounding + by_basis, settled)._replace(partial=True)
+    return part if part.differs or (part.judged and not whole.judged) else whole
 
 
-def _wide(array: Any) -> NDArray[np.float64]:
-    return np.array(array, dtype=np.float64, order="C")
-
-
-def _norm(array: NDArray[np.float64]) -> float:
+def _norm(array: Floats) -> float:
     largest = float(np.max(abs(array)))
     return largest and largest * float(np.linalg.norm(np.ravel(array / largest)))
 
 
-def _degrees(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
+def _degrees(a: Floats, b: Floats) -> float:
     cosine = np.vdot(a / (_norm(a) or 1), b / (_norm(b) or 1))
     return math.degrees(math.acos(np.clip(cosine, -1, 1)))

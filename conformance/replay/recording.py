@@ -1,23 +1,27 @@
-"""Read a recorded run from an .npz file. docs/porting.md describes its keys."""
+"""Read a recorded run from an .npz file. docs/replay.md describes its keys."""
 
 import dataclasses
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from tokenize import TokenError
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from shampoo_ref import methods
-from shampoo_ref.algorithms.declarations import as_builtin
+from shampoo_ref.algorithms.declarations import FLAG, NONE, Options, as_builtin, one_of, option
 from shampoo_ref.algorithms.method import Method
 
 FORMAT_VERSION = 1
-# The options that may have a value for each step, and how many axes one value has.
-SCHEDULED = {"lr": 0, "weight_decay": 0, "betas": 1}
+EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+# The options that may be arrays that broadcast to the parameter's shape.
+BOUNDS = ("lower", "upper")
+# Our optimizers fix these, but the state does not depend on them, and other libraries' may change.
+_STATELESS = ("nesterov", "iterations", "scale")
 # NumPy has no bfloat16, so `numpy.savez` writes one as two raw bytes.
 BFLOAT16 = np.dtype("V2")
 
@@ -26,6 +30,28 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, Runtim
 
 class RecordingError(ValueError):
     """The file cannot be replayed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Conventions(Options):
+    """How a right implementation may differ from ours, where no option of ours can say it."""
+
+    decay: Literal["before", "after", "coupled"] = option(
+        "before",
+        one_of("before", "after", "coupled"),
+        "Whether the weights decay before the step, after it, or by way of the gradient.",
+    )
+    maximize: bool = option(False, FLAG, "Whether the run follows the negated gradients.")
+    compute_dtype: str | None = option(
+        None,
+        one_of(*EPSILONS) | NONE,
+        "The narrowest dtype that the step computes in, if that is narrower than the state's.",
+    )
+    basis: Literal["any", "pinned"] = option(
+        "any",
+        one_of("any", "pinned"),
+        "Whether SOAP may choose any basis of a null space, or must follow our rules.",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +64,14 @@ class Track:
     grads: NDArray[Any]
     methods: list[Method]
     precision: tuple[float, float]  # The parameters' machine epsilon, and their smallest gap.
+    conventions: Conventions
+    unused: tuple[str, ...]  # The settings that the recorder could not translate.
+
+    @property
+    def epsilon(self) -> float:
+        """The machine epsilon of the run's arithmetic."""
+        state = self.methods[0].state_dtype
+        return max(EPSILONS[state], EPSILONS[self.conventions.compute_dtype or state])
 
 
 class Recording:
@@ -73,32 +107,50 @@ class Recording:
             before, after = params[:-1], params[1:]
             shape = (len(grads) + 1, *grads.shape[1:])
             _expect_shape(params_key, params, shape, "the start, then one entry after each step")
-        return Track(name, before, after, grads, self._methods(name, len(grads)), precision)
-
-    def _methods(self, name: str, steps: int) -> list[Method]:
-        """The algorithm with its options, at each step."""
-        method_class = _method_class(self._setting("algorithm", name, "adamw_shampoo"))
-        given = {option: self._setting(option, name) for option in method_class.declarations()}
-        # A recording that leaves an option out means its value, and is not asked to choose one.
-        options = {name: found.unset for name, found in method_class.declarations().items()}
-        options = {key: value for key, value in options.items() if value is not None}
-        options |= {key: value for key, value in given.items() if value is not None}
-        options |= {key: value for key, value in self._overrides.items() if key != "algorithm"}
+        # They are kept for the reader of the file. The options above are their translation.
+        self.unread = [key for key in self.unread if key != _key("settings", name)]
+        unused = tuple(map(str, np.atleast_1d(self._setting("unused", name, ()))))
         try:
-            schedules = {
-                key: options.pop(key)
-                for key, axes in SCHEDULED.items()
-                if np.ndim(options.get(key, 0)) > axes
-            }
-            for key, values in schedules.items():
-                if len(values) != steps:
-                    raise ValueError(f"{key} has {len(values)} values for {steps} steps")
-            return [
-                method_class.create(**options, **{key: of[k] for key, of in schedules.items()})
-                for k in range(steps)
-            ]
+            conventions = Conventions.create(**self._given(Conventions, name))
+            by_step = self._methods(name, grads.shape)
+        except RecordingError:
+            raise
         except (TypeError, ValueError) as error:
             raise RecordingError(f"{name}: {error}" if name else str(error)) from None
+        return Track(name, before, after, grads, by_step, precision, conventions, unused)
+
+    def _methods(self, name: str, shape: tuple[int, ...]) -> list[Method]:
+        """The algorithm with its options, at each step."""
+        method_class = _method_class(self._setting("algorithm", name, "adamw_shampoo"))
+        declared, steps = method_class.declarations(), shape[0]
+        # A recording that leaves an option out means its value, and is not asked to choose one.
+        unset = {key: found.unset for key, found in declared.items() if found.unset is not None}
+        others = {"algorithm", *Conventions.declarations()}
+        options = self._given(method_class, name)
+        options |= {key: value for key, value in self._overrides.items() if key not in others}
+        axes = {"betas": 1} | dict.fromkeys(BOUNDS, max(len(shape) - 1, 1))
+        schedules = {
+            key: options.pop(key)
+            for key, found in declared.items()
+            if (found.traceable or not found.saved or key in _STATELESS)
+            and np.ndim(options.get(key, 0)) > axes.get(key, 0)
+        }
+        for key, values in schedules.items():
+            if len(values) != steps:
+                raise ValueError(f"{key} has {len(values)} values for {steps} steps")
+
+        def at_step(k: int) -> dict[str, Any]:
+            return {
+                key: values[k]
+                for key, values in schedules.items()
+                if not (declared[key].default is None and _is_nan(values[k]))
+            }
+
+        return [method_class.create(**unset | options | at_step(k)) for k in range(steps)]
+
+    def _given(self, options: type[Options], name: str) -> dict[str, Any]:
+        given = {key: self._setting(key, name) for key in options.declarations()}
+        return {key: value for key, value in given.items() if value is not None}
 
     def _setting(self, option: str, name: str, default: Any = None) -> Any:
         keys = [key for key in (option, _key(option, name)) if key in self._file]
@@ -116,7 +168,7 @@ class Recording:
             raise RecordingError(f"{key!r} is one value; its first axis must count the steps")
         if array.dtype == BFLOAT16:
             widened = array.view(np.uint16).astype(np.uint32) << 16
-            return widened.view(np.float32), (2.0**-7, 2.0**-133)
+            return widened.view(np.float32), (EPSILONS["bfloat16"], 2.0**-133)
         if array.dtype.kind != "f":
             raise RecordingError(f"{key!r} has dtype {array.dtype}; it must hold floats")
         limits = np.finfo(array.dtype if array.itemsize < 8 else np.float64)
@@ -143,6 +195,13 @@ class Recording:
 
 def _key(kind: str, name: str) -> str:
     return f"{kind}/{name}" if name else kind
+
+
+def _is_nan(value: Any) -> bool:
+    """In a schedule, NaN stands for None."""
+    if isinstance(value, tuple):
+        return all(map(_is_nan, value))
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _expect_shape(key: str, array: NDArray[Any], shape: tuple[int, ...], layout: str) -> None:

@@ -1,11 +1,19 @@
 """`shampoo-ref replay` and the recorder. Runs come from the paper's formulas, written out here."""
 
+import json
+import re
+from pathlib import Path
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import pytorch_optimizer
 import torch
 
+from shampoo_ref.adapters import jax as ours_in_jax
+from shampoo_ref.adapters import numpy as ours_in_numpy
+from shampoo_ref.adapters import torch as ours
 from shampoo_ref.adapters.torch import AdamWShampoo
 from shampoo_ref.conformance.cli import main
 from shampoo_ref.conformance.recorder import record
@@ -103,6 +111,8 @@ def test_a_nan_parameter_is_where_they_part(path, replay):
         ({"lr": [0.1, 0.2]}, "lr has 2 values for 6 steps"),
         ({"eps": -1.0}, "eps must be"),
         ({"algorithm": "sgd"}, "algorithm must be one of"),
+        ({"eps": [1e-3, 1e-3]}, "eps has 2 values for 6 steps"),
+        ({"decay": "never"}, "decay must be"),
         ({"version": 2}, "format version 2"),
     ],
 )
@@ -184,7 +194,7 @@ def test_another_librarys_optimizer_is_recorded_even_if_the_run_fails(path, repl
 
     with pytest.raises(KeyboardInterrupt):
         failing_run()
-    assert "agree on 3 of 3 updates" in replay("--set", "algorithm=shampoo", "--set", "eps=1e-3")[1]
+    assert "agree on 3 of 3 updates" in replay()[1]
 
 
 def test_a_used_optimizer_is_refused(path, model):
@@ -192,3 +202,246 @@ def test_a_used_optimizer_is_refused(path, model):
     train(model, optimizer, 1)
     with pytest.raises(ValueError, match="already stepped"), record(optimizer, path):
         pass
+
+
+def test_the_pages_example_replays(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/replay.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})
+    assert main(["replay", "run.npz"]) == 0
+
+
+def record_network(
+    path, build, seed=0, sizes=(16, 24, 5), *, batch=32, steps=13, between=None, **layer
+):
+    """Train a classifier. Its softmax and its small batches give nearly singular factors."""
+    torch.manual_seed(seed)
+    first, second = torch.nn.Linear(*sizes[:2], **layer), torch.nn.Linear(*sizes[1:], **layer)
+    network, dtype = torch.nn.Sequential(first, torch.nn.Tanh(), second), first.weight.dtype
+    optimizer, teacher = build(network.named_parameters()), torch.randn(sizes[0], sizes[2])
+    after_each_step = between(optimizer) if between else lambda: None
+
+    def backward():
+        optimizer.zero_grad()
+        inputs = torch.randn(batch, sizes[0])
+        labels = (inputs @ teacher).argmax(1)
+        torch.nn.functional.cross_entropy(network(inputs.to(dtype)), labels).backward()
+
+    with record(optimizer, path, steps=steps):
+        for _ in range(steps):
+            optimizer.step(backward)
+            after_each_step()
+
+
+def assert_agrees(replay, *flags):
+    status, text = replay(*flags)
+    assert status == 0, text
+    return text
+
+
+def assert_parts(replay, *settings):
+    for setting in settings:
+        status, text = replay("--set", setting)
+        assert (status, "They part" in text) == (1, True), setting
+
+
+# Rounding
+
+WRONG = {
+    "AdamWShampoo": ["exponents=0.3", "eps=1e-4", "betas=0.95,0.9"],
+    "Shampoo": ["exponents=0.3", "eps=1e-4"],
+    "KLShampoo": ["exponents=0.4", "eps=1e-2", "betas=0.9,0.95"],
+    "SOAP": ["eps=1e-4", "betas=0.95,0.9", "refresh_every=20"],
+    "Muon": ["betas=0.9,0.95"],
+    "FullMatrixAdaGrad": ["delta=1e-2"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "batch"),
+    [("AdamWShampoo", (16, 32, 4), 32), ("Shampoo", (16, 32, 4), 32), ("SOAP", (32, 64, 10), 16)],
+)
+def test_a_float32_run_on_a_real_network_is_not_rejected(path, replay, name, sizes, batch):
+    """On some of these seeds, the solver's error far exceeds that of rounding the gradients."""
+
+    def build(params):
+        return getattr(ours, name)(params, lr=0.02, state_dtype="float32")
+
+    for seed in range(20):
+        record_network(path, build, seed, sizes, batch=batch, steps=3)
+        assert_agrees(replay)
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_float32_state_still_tells_right_from_wrong(path, replay, name):
+    def build(params):
+        return getattr(ours, name)(params, lr=0.02, state_dtype="float32")
+
+    record_network(path, build, sizes=(6, 8, 4), bias=False)
+    assert_agrees(replay)
+    assert_parts(replay, "lr=0.021", *WRONG[name])
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "float64"])
+def test_numpy_and_jax_runs_on_low_rank_gradients_agree(path, replay, state_dtype):
+    rng = np.random.default_rng(0)
+    grads = (rng.normal(size=(8, 12, 2)) @ rng.normal(size=(8, 2, 20))).astype(np.float32)
+    param = np.zeros((12, 20), np.float32)
+    in_numpy = ours_in_numpy.AdamWShampoo([param], lr=0.02, state_dtype=state_dtype)
+    in_jax = ours_in_jax.adamw_shampoo(learning_rate=0.02, state_dtype=state_dtype)
+    runs, state, update = (
+        [[param.copy()], [param.copy()]],
+        in_jax.init(param),
+        jax.jit(in_jax.update),
+    )
+    for grad in grads:
+        in_numpy.step([grad])
+        runs[0].append(param.copy())
+        change, state = update(grad, state, runs[1][-1])
+        runs[1].append(runs[1][-1] + np.asarray(change))
+    for params in runs:
+        np.savez(path, params=params, grads=grads, lr=0.02, state_dtype=state_dtype)
+        assert "agree on 8 of 8" in assert_agrees(replay)
+        assert_parts(replay, "lr=0.021")
+
+
+# Settings
+
+
+def one_cycle(optimizer):
+    """It changes the momentum, or the first of betas, along with lr."""
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=20).step
+
+
+def changing(**schedules):
+    def between(optimizer):
+        values = {name: iter(of) for name, of in schedules.items()}
+        return lambda: optimizer.param_groups[0].update(
+            {name: next(of, optimizer.param_groups[0][name]) for name, of in values.items()}
+        )
+
+    return between
+
+
+@pytest.mark.parametrize(
+    ("options", "between", "wrong"),
+    [
+        ({}, None, ["betas=0.9,0.95", "nesterov=False", "lr=0.023"]),
+        ({"momentum": 0.8, "nesterov": False}, None, ["betas=0.95,0.95", "nesterov=True"]),
+        ({"ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}, None, ["iterations=5", "scale=rows"]),
+        ({}, one_cycle, ["betas=0.95,0.95"]),
+        ({}, changing(ns_steps=[5, 2, 3]), ["iterations=3"]),
+    ],
+)
+def test_torchs_muon_is_translated(path, replay, options, between, wrong):
+    def build(params):
+        return torch.optim.Muon(params, lr=0.02, **options)
+
+    record_network(path, build, sizes=(32, 24, 16), between=between, bias=False)
+    text = assert_agrees(replay)
+    assert "agree on 26 of 26" in text
+    assert "cannot use" not in text
+    assert "Ignored" not in text
+    assert_parts(replay, *wrong)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options", "between", "wrong"),
+    [
+        (torch.optim.AdamW, {"eps": 1e-3}, one_cycle, "graft_eps=1e-8"),
+        (torch.optim.AdamW, {"maximize": True}, None, "maximize=False"),
+        (torch.optim.Adam, {}, None, "decay=before"),
+        (pytorch_optimizer.Shampoo, {"matrix_eps": 1e-3}, None, "decay=before"),
+        (pytorch_optimizer.Shampoo, {"weight_decouple": True}, None, "eps=1e-3"),
+        (pytorch_optimizer.SOAP, {"precondition_frequency": 3}, one_cycle, "decay=before"),
+        (pytorch_optimizer.SOAP, {"shampoo_beta": 0.5}, None, "factor_beta=0.95"),
+        (pytorch_optimizer.SOAP, {"max_precondition_dim": 4}, None, "max_dim=8"),
+    ],
+)
+def test_other_known_optimizers_are_translated(path, replay, optimizer, options, between, wrong):
+    def build(params):
+        return optimizer(params, lr=0.02, weight_decay=0.5, **options)
+
+    record_network(path, build, sizes=(6, 6, 6), between=between, bias=False)
+    text = assert_agrees(replay)
+    assert "agree on 26 of 26" in text
+    assert "cannot use" not in text
+    assert_parts(replay, wrong)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "name", "value"),
+    [
+        (torch.optim.SGD, "momentum", 0.9),
+        (torch.optim.AdamW, "amsgrad", True),
+        (torch.optim.Muon, "ns_coefficients", (1.5, -0.5, 0.0)),
+        (pytorch_optimizer.SOAP, "correct_bias", False),
+        (pytorch_optimizer.Shampoo, "preconditioning_compute_steps", 2),
+    ],
+)
+def test_a_setting_that_cannot_be_used_is_kept_and_named(path, replay, optimizer, name, value):
+    with pytest.warns(UserWarning, match=re.escape(f"{name}={value}")):
+        record_network(path, lambda p: optimizer(p, lr=0.1, **{name: value}), steps=2, bias=False)
+    assert re.search(f"cannot use: .*{re.escape(f'{name}={value}')}", replay()[1])
+    with np.load(path) as file:
+        kept = [json.loads(step)[name] for step in file["settings/0.weight"]]
+    assert np.array_equal(kept, [value, value])
+
+
+@pytest.mark.parametrize(
+    ("name", "schedules", "wrong"),
+    [
+        ("AdamWShampoo", {"eps": [1e-4, 1e-2], "solver": ["eigh"]}, "eps=1e-2"),
+        ("SOAP", {"eps": [1e-3], "factor_beta": [None, 0.5]}, "factor_beta=None"),
+        ("FullMatrixAdaGrad", {"delta": [0.1, 1.0], "l1": [None, 0.01, 0.1, None]}, "l1=None"),
+        ("FullMatrixAdaGrad", {"delta": [1.0], "lower": [None, -0.3, (0.0, -1, 0.1)]}, "lower=-1"),
+    ],
+)
+def test_any_option_of_ours_is_recorded_by_step(path, replay, name, schedules, wrong):
+    def build(params):
+        return getattr(ours, name)(params, lr=0.05)
+
+    steps = 13 if name == "SOAP" else 5
+    record_network(path, build, sizes=(3, 3, 3), steps=steps, between=changing(**schedules))
+    assert f"agree on {4 * steps} of {4 * steps}" in assert_agrees(replay)
+    assert_parts(replay, wrong)
+
+
+def test_the_previous_releases_keys_still_open(path, replay):
+    run = shampoo_run()
+    keys = {"params": run["params"][:-1], "after": run["params"][1:], "grads": run["grads"]}
+    keys |= OPTIONS | {"lr": [0.25] * 6, "weight_decay": [0.0] * 6, "on_nonfinite": "raise"}
+    np.savez(path, version=1, **{f"{key}/w": value for key, value in keys.items()})
+    assert "agree on 6 of 6" in assert_agrees(replay)
+
+
+# SOAP's bases
+
+
+def authors_soap(params):
+    return pytorch_optimizer.SOAP(params, lr=0.02)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_soap_may_choose_any_basis_of_a_null_space(path, replay, seed):
+    record_network(path, authors_soap, seed, sizes=(96, 48, 10), bias=False)
+    text = assert_agrees(replay)
+    assert "only the settled part was judged" in text
+    assert "choice of basis hides 4, from step 12" in text  # The first refresh ends step 11.
+    assert_parts(replay, "lr=0.021", "basis=pinned")
+
+
+@pytest.mark.parametrize("batch", [4, 64])  # The smaller leaves a null space on both sides.
+def test_wrong_soap_on_square_layers_is_rejected(path, replay, batch):
+    record_network(path, authors_soap, sizes=(12, 12, 12), batch=batch, bias=False)
+    assert_agrees(replay)
+    assert_parts(replay, "lr=0.021", "betas=0.9,0.95", "betas=0.95,0.9", "refresh_every=20")
+    if batch > 12:  # Only then can the steps after the reference's own refresh be judged.
+        assert_parts(replay, "refresh_every=5")
+
+
+def test_soaps_first_step_alone_is_not_a_pass(path, replay):
+    record_network(path, authors_soap, steps=1)
+    status, text = replay()
+    assert (status, "No update could be judged" in text) == (1, True)
