@@ -4,6 +4,7 @@ Each package in `families/` is one. It sets `FAMILY`, and its name is that of it
 """
 
 import dataclasses
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,7 @@ from types import ModuleType
 
 from shampoo_ref.conformance import families
 from shampoo_ref.conformance.generation.drafts import Draft
+from shampoo_ref.conformance.model import Case
 from shampoo_ref.conformance.oracle.run import Oracle
 from shampoo_ref.conformance.ports.plain import PlainPort
 
@@ -34,6 +36,20 @@ class Family:
 
 def family_names() -> list[str]:
     return [found.name for found in pkgutil.iter_modules(families.__path__)]
+
+
+def family_of(case: Case) -> str:
+    """The family whose plain port can answer this case."""
+    if case.options.keys() & {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}:
+        return "composite"
+    return _by_algorithm()[case.algorithm]
+
+
+@functools.cache
+def _by_algorithm() -> dict[str, str]:
+    """The main family comes last, and so keeps the algorithms that another extends."""
+    names = sorted(family_names(), key=lambda name: name == "shampoo")
+    return {algorithm: name for name in names for algorithm in load_family(name).plain.algorithms}
 
 
 def load_family(name: str) -> Family:

@@ -7,29 +7,36 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2  # Version 1 has no `parameters`, `conventions` or bfloat16.
 
 Tier = Literal["primitive", "step", "trajectory"]
-Profile = Literal["float64", "mixed", "float32"]
+Profile = Literal["float64", "mixed", "float32", "bfloat16"]
+Feature = Literal["several_parameters", "own_options", "schedules", "missing_gradients"]
 Rule = Literal["ridge_rule", "raised_ridge_rule", "rank_rule", "quiet_rule", "norm_floor_rule"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
-PROFILES: tuple[Profile, ...] = get_args(Profile)
+ALL_PROFILES: tuple[Profile, ...] = get_args(Profile)
+PROFILES = ALL_PROFILES[:3]  # Those of every algorithm. Only Muon has bfloat16.
+FEATURES: tuple[Feature, ...] = get_args(Feature)
 RULES: tuple[Rule, ...] = get_args(Rule)
 
-PARAM_DTYPE: dict[Profile, str] = {"float64": "float64", "mixed": "float32", "float32": "float32"}
-STATE_DTYPE: dict[Profile, str] = {"float64": "float64", "mixed": "float64", "float32": "float32"}
+PARAM_DTYPE: dict[Profile, str] = dict.fromkeys(ALL_PROFILES, "float32") | {"float64": "float64"}
+STATE_DTYPE: dict[Profile, str] = PARAM_DTYPE | {"mixed": "float64"}
 
 Option = bool | int | float | str | list[float]
+Conventions = dict[str, bool | float]
 Floats = NDArray[Any]
 # For each step, its quantities by name.
 Outputs = list[dict[str, Floats]]
 
 
 class Array(msgspec.Struct, frozen=True):
-    """An array's entries in row-major order. A scalar has shape [] and one entry."""
+    """An array's entries in row-major order. A scalar has shape [] and one entry.
+
+    JSON has no number for NaN or inf, which only a gradient of protocol 2 can hold.
+    """
 
     shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
-    data: list[float]
+    data: list[float | Literal["nan", "inf", "-inf"]]
 
     def __post_init__(self) -> None:
         if len(self.data) != math.prod(self.shape):
@@ -38,11 +45,23 @@ class Array(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, values: ArrayLike) -> Self:
         array = np.asarray(values, dtype=np.float64)
-        return cls(array.shape, array.ravel().tolist())
+        data: list[Any] = array.ravel().tolist()
+        if not np.isfinite(array).all():
+            data = [x if math.isfinite(x) else str(x) for x in data]
+        return cls(array.shape, data)
 
     def numpy(self, dtype: DTypeLike = np.float64) -> Floats:
         """A new array."""
         return np.array(self.data, dtype=dtype).reshape(self.shape)
+
+
+class Parameter(msgspec.Struct, frozen=True, kw_only=True):
+    """One of several parameters. Its `options` replace the case's. A missing gradient is null."""
+
+    name: str
+    param: Array
+    gradients: list[Array | None]
+    options: dict[str, Option] = {}
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -50,6 +69,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     A trajectory starts from `param` with no state, and takes one step for each of `gradients`.
     Each step's output is its "update": the new parameter minus the old.
+
+    In protocol 2, a trajectory may have `parameters` instead. Each step's output then has each
+    one's update, under its name. `schedule` gives some options a value for each step.
 
     A step case has one gradient and one block. It starts from `state`, after `steps_taken` steps.
     Its output is the "update", and each entry of the new state.
@@ -68,20 +90,42 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     steps_taken: int = 0
     state: dict[str, Array] = {}
     operands: dict[str, Array] = {}
+    parameters: list[Parameter] = []
+    schedule: dict[str, list[Option]] = {}
+
+    def tracks(self) -> list[Parameter]:
+        """The parameters in either form, each named as its output is."""
+        if self.param is None:
+            return self.parameters
+        return [Parameter(name="update", param=self.param, gradients=list(self.gradients))]
+
+    def scheduled(self, step: int) -> dict[str, Option]:
+        """The scheduled options' values, with steps counted from 0."""
+        return {name: values[step] for name, values in self.schedule.items()}
+
+    def features(self) -> list[Feature]:
+        has = {
+            "several_parameters": len(self.parameters) > 1,
+            "own_options": any(each.options for each in self.parameters),
+            "schedules": bool(self.schedule),
+            "missing_gradients": any(None in each.gradients for each in self.parameters),
+        }
+        return [feature for feature in FEATURES if has[feature]]
 
     def start(self, dtype: DTypeLike = np.float64) -> Floats:
         """The parameter before the first step, as a new array."""
         if self.param is None:
-            raise ValueError(f"{self.id} is a primitive, which has no parameter")
+            raise ValueError(f"{self.id} has no single parameter")
         return self.param.numpy(dtype)
 
 
-class Vector(msgspec.Struct, frozen=True, kw_only=True):
+class Vector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A case, and the oracle's outputs for each of its steps.
 
     An output passes if ‖output − expected‖_F ≤ tolerance·‖expected‖_F. The case belongs to the
     profiles in `tolerances`: float64 (parameters and state), mixed (float32 parameters, float64
-    state) and float32 (both). `rules` lists the floating-point rules that affect the outputs.
+    state), float32 (both) and bfloat16 (float32, with Muon's iteration in bfloat16). `rules` lists
+    the rules that affect the outputs, and `conventions` those that they follow.
     """
 
     case: Case
@@ -89,12 +133,13 @@ class Vector(msgspec.Struct, frozen=True, kw_only=True):
     rules: list[Rule]
     tolerances: dict[Profile, float]
     expected: list[dict[str, Array]]
+    conventions: Conventions = {}
 
 
 class VectorFile(msgspec.Struct, frozen=True, kw_only=True):
     """One family's vectors."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
     family: str
     credit: str
     vectors: list[Vector]

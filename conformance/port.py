@@ -1,10 +1,34 @@
 """What the suite asks of an implementation."""
 
 import abc
+from typing import Literal
 
 import msgspec
 
-from shampoo_ref.conformance.model import Case, Outputs, Profile, Rule, Tier, Vector
+from shampoo_ref.conformance.model import (
+    FEATURES,
+    Case,
+    Conventions,
+    Feature,
+    Option,
+    Outputs,
+    Profile,
+    Rule,
+    Tier,
+    Vector,
+)
+
+# All that a claim can mean in protocol 1, whatever is declared later.
+_OPTIONS_1 = frozenset(
+    {"lr", "betas", "eps", "delta", "weight_decay", "p", "q", "exponents", "merge", "block_size"}
+    | {"max_dim", "nesterov", "bias_correction", "refresh_every", "start_step", "diagonal"}
+    | {"graft", "graft_beta", "graft_eps", "factor_beta", "iterations", "scale"}
+    | {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}
+    | {"axis", "keep", "weight", "exponent"}
+)
+_WORDS_1 = frozenset(
+    {"first", "last", "adam", "rmsprop", "adagrad", "sgd", "exact", "rows", "columns", "adamw"}
+)
 
 
 class PortError(Exception):
@@ -29,7 +53,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     `algorithms` maps each algorithm or primitive to its options, or to null for all of them.
     "graft" claims every value of that option, and "graft=adam" only one. `orders` lists the
     numbers of axes that a parameter may have, or is null for any. A port with the papers' plain ε
-    claims no `rules`, and "raised_ridge_rule" includes "ridge_rule".
+    claims no `rules`, and "raised_ridge_rule" includes "ridge_rule". `features` narrows what a port
+    of protocol 2 is asked. `conventions` are the legitimate ways in which it differs from us.
     """
 
     name: str
@@ -39,31 +64,47 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     profiles: list[Profile] = msgspec.field(default_factory=lambda: ["float64"])
     rules: list[Rule] = []
     orders: list[int] | None = None
+    protocol: Literal[1, 2] = 1
+    features: list[Feature] = msgspec.field(default_factory=lambda: list(FEATURES))
+    conventions: Conventions = {}
+
+    def has_option(self, algorithm: str, name: str, value: Option) -> bool:
+        is_new = name not in _OPTIONS_1 or (isinstance(value, str) and value not in _WORDS_1)
+        if is_new and self.protocol == 1:
+            return False
+        claimed = self.algorithms[algorithm]
+        return claimed is None or name in claimed or f"{name}={value}" in claimed
+
+    def has_rule(self, rule: Rule) -> bool:
+        return rule in self.rules or (rule == "ridge_rule" and "raised_ridge_rule" in self.rules)
 
     def lacks(self, vector: Vector, profile: Profile) -> str | None:
         """The first thing that the vector needs and the port does not claim."""
-        case = vector.case
+        case, tracks = vector.case, vector.case.tracks()
         if case.algorithm not in self.algorithms:
             return f"algorithm {case.algorithm}"
         if case.tier not in self.tiers:
             return f"tier {case.tier}"
         if profile not in self.profiles:
             return f"profile {profile}"
-        if (claimed := self.algorithms[case.algorithm]) is not None:
-            for name, value in case.options.items():
-                if name not in claimed and f"{name}={value}" not in claimed:
+        if case.parameters and self.protocol == 1:
+            return "protocol 2"
+        for options in (case.options, *(track.options for track in tracks)):
+            for name, value in options.items():
+                if not self.has_option(case.algorithm, name, value):
                     return f"option {name}={value}" if isinstance(value, str) else f"option {name}"
-        if case.param and self.orders is not None and len(case.param.shape) not in self.orders:
-            return f"order {len(case.param.shape)}"
-        rules = [*self.rules, *["ridge_rule"] * ("raised_ridge_rule" in self.rules)]
-        return next((rule for rule in vector.rules if rule not in rules), None)
+        for order in (len(track.param.shape) for track in tracks):
+            if self.orders is not None and order not in self.orders:
+                return f"order {order}"
+        lacking = [feature for feature in case.features() if feature not in self.features]
+        return next(iter([*lacking, *(r for r in vector.rules if not self.has_rule(r))]), None)
 
 
 class Port(abc.ABC):
     """An implementation under test. Whatever opens one closes it: the runner does not."""
 
-    # Whether `answer` may run on several threads at once, one for each profile.
-    concurrent = False
+    # On how many threads `answer` may run at once.
+    threads = 1
 
     @abc.abstractmethod
     def capabilities(self) -> Capabilities:

@@ -4,14 +4,17 @@ test_shampoo = conformance_test(TorchPort(build, algorithms={"shampoo": ["lr", "
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import pytest
 
-from shampoo_ref.conformance.checking.diagnosis import explain
-from shampoo_ref.conformance.checking.runner import check_case
-from shampoo_ref.conformance.model import Profile, Vector
+from shampoo_ref.conformance.checking.claims import coverage, refuse_unknown
+from shampoo_ref.conformance.checking.diagnosis import diagnose
+from shampoo_ref.conformance.checking.runner import attempt
+from shampoo_ref.conformance.checking.trial import describe
+from shampoo_ref.conformance.generation.suite import Entry, entries
 from shampoo_ref.conformance.port import NotCovered, Port
 from shampoo_ref.conformance.ports.protocol import SubprocessPort
 from shampoo_ref.conformance.ports.wrappers import NumPyPort, OptaxPort, TorchPort
@@ -32,27 +35,50 @@ def conformance_test(
 ) -> Callable[..., None]:
     """A parametrized test, to be given a name that starts with `test_`.
 
-    Test ids are `CASE-PROFILE`. A case that the port does not cover is skipped, with the reason,
-    and a last test fails if it covers none. `expected_failures` holds case ids, test ids or shell
-    patterns of them, optionally mapped to reasons. One that passes, or names no test, is an error.
+    Test ids are `CASE-PROFILE`, for the cases that the port claims. A last test fails if there are
+    none, and warns of claims that no case decided. `expected_failures` holds case ids, test ids or
+    shell patterns of them, optionally mapped to reasons. One that passes, or names no test, is an
+    error.
     """
-    pairs = {f"{v.case.id}-{p}": (v, p) for v in load_vectors() for p in v.tolerances}
-    reasons = _reasons(expected_failures, pairs)
-    checked = functools.cache(lambda name: check_case(port, *pairs[name]))
+    try:
+        refuse_unknown(claims := port.capabilities())
+    except (
+        Exception
+    ) as error:  # A test reports it, so that the rest of the user's suite still runs.
+        return _failing(describe(error))
+    every = {f"{entry.id}-{entry.profile}": entry for entry in entries(claims)}
+    reasons = _reasons(expected_failures, every)
+    # Generated cases are made for the claims, and only when their tests run.
+    lacking = {
+        f"{vector.case.id}-{profile}"
+        for vector in load_vectors()
+        for profile in vector.tolerances
+        if claims.lacks(vector, profile)
+    }
+    names = [name for name in every if name not in lacking]
+    tried = functools.cache(lambda name: attempt(port, every[name]))
+
+    @functools.cache
+    def explanations(algorithm: str) -> str:
+        """A mistake is named only if it explains all of the algorithm's cases."""
+        trials = filter(None, (tried(name) for name in names if name.startswith(f"{algorithm}/")))
+        return "\n".join(found.explanation for found in diagnose(list(trials), claims))
 
     def check(name: str) -> None:
-        result = checked(name)
-        if result.verdict == "not covered":
-            pytest.skip(f"not covered: {result.message}")
-        if result.verdict == "failed":
-            # A port that broke gave no outputs, and asking it again would explain nothing.
-            worth_explaining = result.errors and name not in reasons
-            diagnosis = explain(port, *pairs[name]) if worth_explaining else ""
-            pytest.fail(f"{result.message}\n{diagnosis}".strip(), pytrace=False)
+        if (trial := tried(name)) is None or trial.result.verdict == "not covered":
+            pytest.skip(f"not covered: {trial.result.message if trial else 'ill-conditioned'}")
+        if trial.result.verdict == "failed":
+            # A port that broke gave no outputs, which nothing could explain.
+            worth_explaining = trial.is_wrong and name not in reasons
+            diagnosis = explanations(trial.result.algorithm) if worth_explaining else ""
+            pytest.fail(f"{trial.result.message}\n{diagnosis}".strip(), pytrace=False)
 
     def check_coverage() -> None:
-        if all(checked(name).verdict == "not covered" for name in pairs):
+        trials = list(filter(None, map(tried, names)))
+        if all(trial.result.verdict == "not covered" for trial in trials):
             pytest.fail("no case was checked: the port covers none", pytrace=False)
+        if untested := coverage(claims, trials)[1]:
+            warnings.warn(f"claimed, but untested: {'; '.join(untested)}", stacklevel=1)
 
     tests = [
         pytest.param(
@@ -60,7 +86,7 @@ def conformance_test(
             id=name,
             marks=pytest.mark.xfail(name in reasons, reason=reasons.get(name, ""), strict=True),
         )
-        for name in pairs
+        for name in names
     ]
 
     @pytest.mark.parametrize("run", [*tests, pytest.param(check_coverage, id="some-case-checked")])
@@ -70,8 +96,15 @@ def conformance_test(
     return test
 
 
+def _failing(message: str) -> Callable[..., None]:
+    def test() -> None:
+        pytest.fail(message, pytrace=False)
+
+    return test
+
+
 def _reasons(
-    expected: Mapping[str, str] | Iterable[str], pairs: Mapping[str, tuple[Vector, Profile]]
+    expected: Mapping[str, str] | Iterable[str], every: Mapping[str, Entry]
 ) -> dict[str, str]:
     """Why each test that is expected to fail does."""
     if not isinstance(expected, Mapping):
@@ -81,8 +114,8 @@ def _reasons(
     for pattern, reason in expected.items():
         matched = [
             name
-            for name, (vector, _) in pairs.items()
-            if fnmatchcase(name, pattern) or fnmatchcase(vector.case.id, pattern)
+            for name, entry in every.items()
+            if fnmatchcase(name, pattern) or fnmatchcase(entry.id, pattern)
         ]
         if not matched:
             raise ValueError(f"the expected failure {pattern!r} names no case")

@@ -31,22 +31,20 @@ def report(plan: Plan, given: Given, taken: Taken) -> ShampooState:
             )
         return state
 
-    def warn(skipped: Array, count: Array, *found: Any) -> Array:
-        for member, _ in _culprits(plan, *found)[:1]:
+    def warn(skipped: Array, count: Array, culprit: Array) -> Array:
+        if culprit >= 0:  # Otherwise the fault is in the other part of a `mixed`.
             warnings.warn(
                 f"step {int(count) + 1} was skipped, since the gradient or the step of parameter "
-                f"{plan.slots[member].name!r} is not finite. state.skipped_steps counts such "
-                'steps, and on_nonfinite="skip" skips them in silence',
+                f"{plan.slots[int(culprit)].name!r} is not finite. state.skipped_steps counts "
+                'such steps, and on_nonfinite="skip" skips them in silence',
                 RuntimeWarning,
                 stacklevel=1,
             )
         return skipped
 
-    skipped = state.skipped_steps
-    arguments = skipped, state.count, taken.faults, taken.overflows
-    return state._replace(
-        skipped_steps=call_if(skipped > given.state.skipped_steps, warn, *arguments)
-    )
+    skipped, arguments = state.skipped_steps, (state.count, taken.culprit)
+    warned = call_if(skipped > given.state.skipped_steps, warn, skipped, *arguments)
+    return state._replace(skipped_steps=warned)
 
 
 def call_if(flag: Array, function: Callable[..., Array], value: Array, *more: Any) -> Array:

@@ -7,12 +7,14 @@ hold the memory for it. Where the screen fails, it rehearses them without writin
 
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from shampoo_ref.adapters.jax import mesh as meshes
@@ -52,6 +54,7 @@ class Taken(NamedTuple):
         Entries
     ]  # For each stack and entry, which blocks are not finite, with any padding.
     overflows: dict[int, Array]  # For each float16 parameter, whether it would overflow.
+    culprit: Array  # A parameter with either kind of fault, or −1. A mesh can send it to the host.
 
 
 def widest(plans: Plans) -> str:
@@ -61,7 +64,7 @@ def widest(plans: Plans) -> str:
 @functools.partial(jax.jit, static_argnums=0)
 def step(plans: Plans, given: list[Given]) -> list[Taken]:
     mesh = meshes.mesh_of([(each.grads, each.state) for each in given])
-    templates = [Taken(g.grads, g.state, g.state.count, g.state.count) for g in given]
+    templates = [Taken(g.grads, g.state, *[g.state.count] * 3) for g in given]
     shardings = meshes.sharding_like(templates, mesh)
     run = meshes.let_compiler_shard(functools.partial(_step, plans, mesh), mesh, shardings)
 
@@ -169,7 +172,14 @@ class _Part:
         entries = {key_of(job.stack): job.entries(skip) for job in self.jobs}
         state = ShampooState(count, old.skipped_steps + skip, entries, old.made_for)
         faults = [job.blocks.faults for job in self.jobs]
-        return Taken(self._updates(skip), state, faults, overflows)
+        owners = [jnp.where(flag, member, -1) for member, flag in overflows.items()]
+        for job, flags in zip(self.jobs, faults, strict=True):
+            members = [piece.member for piece in job.stack.pieces for _ in range(piece.blocks)]
+            members += members[-1:] * (len(job.blocks.moves) - len(members))
+            at_fault = functools.reduce(operator.or_, flags.values())
+            owners.append(jnp.where(at_fault, np.array(members, np.int32), -1).max())
+        culprit = functools.reduce(jnp.maximum, owners, jnp.int32(-1))
+        return Taken(self._updates(skip), state, faults, overflows, culprit)
 
     def _updates(self, skip: Array) -> list[Array]:
         pieces = defaultdict(list)

@@ -1,5 +1,6 @@
 """Parameter groups: their options as methods, and their parameters as slots."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from shampoo_ref.runtime.layout import Slot
 Group = dict[str, Any]
 
 FORMAT_VERSION = 1
+_WRAPPERS = re.compile(r"\b(module|_orig_mod)\.")
 
 
 def defaults(method: Method) -> Group:
@@ -118,14 +120,19 @@ def check_saved(
         changeable = {n: value for n, value in method.values().items() if n not in fixed}
         theirs = read_method(type(method), changeable | {n: saved[n] for n in fixed if n in saved})
         check_options(method, algorithm, theirs.settings(), where)
-    names, saved_names = (
-        [name for group in of for name in group.get("param_names", ())]
-        for of in (groups, saved_groups)
-    )
-    shared = set(names) & set(saved_names)
-    for name, saved_name in zip(names, saved_names, strict=False):
-        if name != saved_name and shared & {name, saved_name}:
-            raise CheckpointError(
-                f"the parameters are listed in another order than was saved: {name!r} would get "
-                f"the state of {saved_name!r}"
-            )
+    for key in ("name", "param_names"):
+        names, saved_names = _names(groups, key), _names(saved_groups, key)
+        shared = set(names) & set(saved_names)
+        for name, saved_name in zip(names, saved_names, strict=False):
+            if name != saved_name and shared & {name, saved_name}:
+                raise CheckpointError(
+                    f"the parameters are listed in another order than was saved: {name!r} would "
+                    f"get the state of {saved_name!r}"
+                )
+
+
+def _names(groups: Sequence[Group], key: str) -> list[str]:
+    """Of the groups or of their parameters, without what DDP and `torch.compile` put in them."""
+    if key == "name":
+        return [str(group.get(key)) for group in groups if all(key in each for each in groups)]
+    return [_WRAPPERS.sub("", name) for group in groups for name in group.get(key, ())]

@@ -55,7 +55,10 @@ def _quantity(answer: Mapping[str, Any], name: str, shape: tuple[int, ...], step
     if array.dtype.kind not in "fiu":
         raise PortError(f"the {name} of step {step} holds {array.dtype}; expected real numbers")
     if array.shape != shape:
-        raise PortError(f"the {name} of step {step} has shape {array.shape}; expected {shape}")
+        hint = ". It is transposed" * (array.shape == shape[::-1])
+        raise PortError(
+            f"the {name} of step {step} has shape {array.shape}; expected {shape}" + hint
+        )
     if not np.isfinite(array).all():
         raise PortError(f"the {name} of step {step} holds NaN or inf")
     return array.astype(np.float64)

@@ -1,134 +1,216 @@
-"""Explain failures: find the known wrong port that gives the same outputs."""
+"""Explain failures. A cause is named only if a port with it would answer all the cases alike."""
 
-import dataclasses
-import functools
+import contextlib
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from shampoo_ref.conformance.checking.compare import worst_error
+from shampoo_ref.conformance.checking import symptoms
+from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
 from shampoo_ref.conformance.checking.results import Diagnosis
-from shampoo_ref.conformance.checking.trial import Trial, try_case
-from shampoo_ref.conformance.family import load_family
-from shampoo_ref.conformance.model import Profile, Vector
-from shampoo_ref.conformance.port import Port
-from shampoo_ref.conformance.ports.plain import PlainPort
-from shampoo_ref.conformance.vectors import load_vectors, stored_families
+from shampoo_ref.conformance.checking.suspects import Cause, answer, fitted_momentum, known_causes
+from shampoo_ref.conformance.checking.trial import Trial
+from shampoo_ref.conformance.family import family_of, load_family
+from shampoo_ref.conformance.model import Outputs
+from shampoo_ref.conformance.port import Capabilities
 
-NO_MATCH = "No known mistake gives this output."
-_RESIDUE = 0.01  # A mistake must account for all but this share of the port's error.
-_SIMILAR_SIZE = 10  # Errors of rounding are alike if within this factor, on most cases.
-_MOST, _ENOUGH = 0.8, 5
-_FRUITLESS_SEARCHES = 12  # For each algorithm. A search runs every wrong port on one case.
+_RESIDUE = 0.01  # A cause must account for all but this share of the port's error.
+# A wrong step can be so ill-conditioned that two ports with one mistake part. Both must still fail.
+_UNSTABLE_SHARE = 0.05
+
+Suspect = tuple[Cause, ...]
 
 
-@dataclasses.dataclass
-class _Suspect:
-    """A wrong port, and its answers so far."""
+class _Evidence:
+    """The compared trials of one algorithm, the cheapest first."""
 
-    mistake: type[PlainPort]
-    answers: dict[tuple[str, Profile], Trial] = dataclasses.field(default_factory=dict)
+    def __init__(self, trials: Iterable[Trial], claims: Capabilities) -> None:
+        self.trials, self.claims = sorted(trials, key=lambda trial: trial.cost), claims
+        self.family = family_of(self.trials[0].vector.case)
+        self.failures = [trial for trial in self.trials if trial.is_wrong]
+        # Just past the tolerance, outputs are near those of any cause that barely matters there.
+        clear = [trial for trial in self.failures if trial.excess > 3]
+        self.probes = sorted(clear, key=lambda trial: trial.vector.case.tier != "trajectory")[:3]
+        self.algorithm = self.trials[0].result.algorithm
+        self._answers: dict[tuple[Suspect, int], Outputs | None] = {}
+        self._misses: dict[Suspect, float] = {}
 
-    def answer(self, trial: Trial) -> Trial:
-        key = trial.result.id, trial.result.profile
-        if key not in self.answers:
-            self.answers[key] = try_case(self.mistake(), trial.vector, trial.result.profile)
-        return self.answers[key]
+    def answer(self, suspect: Suspect, trial: Trial) -> Outputs | None:
+        if (key := (suspect, id(trial))) not in self._answers:
+            self._answers[key] = answer(suspect, trial, self.claims)
+        return self._answers[key]
 
-    def distance(self, trial: Trial) -> float:
-        own = self.answer(trial).outputs
-        return worst_error(trial.outputs, own) if own and trial.outputs else math.inf
+    def reproduces(self, suspect: Suspect, trial: Trial) -> bool:
+        found, result = self.answer(suspect, trial), trial.result
+        near = max(result.tolerance, _RESIDUE * min(result.error or 0, 1))
+        distance = worst_error(trial.outputs, found) if found and trial.outputs else math.inf
+        return distance <= (near if trial.is_wrong else 2 * result.tolerance)
 
-    def reproduces(self, trial: Trial) -> bool:
-        """Whether it fails this case with the same outputs."""
-        near = max(trial.result.tolerance, _RESIDUE * min(trial.result.error or 0, 1))
-        return _is_wrong(trial) and _is_wrong(self.answer(trial)) and self.distance(trial) <= near
+    def fails(self, suspect: Suspect, trial: Trial) -> bool:
+        found = self.answer(suspect, trial)
+        return (
+            not found or worst_error(found, expected_outputs(trial.vector)) > trial.result.tolerance
+        )
 
-    def resembles(self, trial: Trial) -> bool:
-        """Whether it fails this case by about as much."""
-        own, other = self.answer(trial).result.error, trial.result.error
-        if not (own and other and _is_wrong(trial) and _is_wrong(self.answer(trial))):
+    def explains(self, suspect: Suspect, trial: Trial) -> bool:
+        """For a suspect that fits: whether it has a part in this failure."""
+        try:
+            return self.fails(suspect, trial) or self.reproduces(suspect, trial) > self.reproduces(
+                (), trial
+            )
+        except LookupError:
+            return True
+
+    def misses(self, suspect: Suspect) -> float:
+        """How many small failures it does not reproduce. Infinite if it does not fit."""
+        if suspect not in self._misses:
+            self._misses[suspect] = self._count_misses(suspect)
+        return self._misses[suspect]
+
+    def _count_misses(self, suspect: Suspect) -> float:
+        missed, shown = set(), False
+        for trial in (*(probe for probe in self.probes if probe.is_small), *self.trials):
+            try:
+                if self.reproduces(suspect, trial):
+                    shown |= trial.is_wrong
+                elif not trial.is_wrong:
+                    return math.inf
+                elif trial.is_small:  # A large or long case may have a cause of its own as well.
+                    missed.add(id(trial))
+                    if len(missed) > _UNSTABLE_SHARE * len(self.failures) or not self.fails(
+                        suspect, trial
+                    ):
+                        return math.inf
+            except LookupError:
+                continue
+        return len(missed) if shown or not self.failures else math.inf
+
+    def contradicts(self, suspect: Suspect) -> bool:
+        """Whether it would fail a small case that passed."""
+        for trial in self.trials:
+            with contextlib.suppress(LookupError):
+                if trial.is_small and not trial.is_wrong and self.fails(suspect, trial):
+                    return True
+        return False
+
+    def search(self) -> list[Suspect]:
+        """The single causes that fit, and unless one fits exactly, the pairs too."""
+        if not self.probes:
+            return []
+        causes = known_causes(self.trials, self.claims)
+        if found := self._fitting([(cause,) for cause in causes], exactly=True):
+            return found
+        causes += fitted_momentum(self.probes[0], self.claims)
+        singles = [(cause,) for cause in causes]
+        if found := self._fitting(singles, exactly=True):
+            return found
+        possible = [cause for cause in causes if self._is_possible((cause,))]
+        acting = {cause for cause in possible if self.explains((cause,), self.probes[0])}
+        pairs = [
+            (one, other)
+            for one, other in itertools.permutations(possible, 2)
+            if acting & {one, other} and _are_compatible(one, other, causes)
+        ]
+        return self._fitting([*singles, *pairs], exactly=False)
+
+    def _fitting(self, suspects: Sequence[Suspect], exactly: bool) -> list[Suspect]:
+        return [each for each in suspects if self.misses(each) < (1 if exactly else math.inf)]
+
+    def _is_possible(self, suspect: Suspect) -> bool:
+        """As half of a pair: it changes some failure, and no case that passes."""
+        if self.contradicts(suspect):
             return False
-        return 1 / _SIMILAR_SIZE <= own / other <= _SIMILAR_SIZE
-
-    def disputed(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The cases that it or the port fails."""
-        return [trial for trial in trials if _is_wrong(trial) or _is_wrong(self.answer(trial))]
-
-    def misfit(self, trials: Sequence[Trial]) -> tuple[int, float]:
-        disputed = self.disputed(trials)
-        return sum(not self.reproduces(t) for t in disputed), sum(map(self.distance, disputed))
+        for trial in self.failures:
+            with contextlib.suppress(LookupError):
+                if trial.is_small and self.fails(suspect, trial):
+                    return True
+        return False
 
 
-def diagnose(trials: Sequence[Trial]) -> list[Diagnosis]:
+def diagnose(trials: Sequence[Trial], claims: Capabilities) -> list[Diagnosis]:
     """One diagnosis for each cause, in the order of their first failures."""
-    failures = [trial for trial in trials if trial.result.verdict == "failed"]
-    if not failures:
-        return []
-    by_family = defaultdict(list)
+    groups = defaultdict(list)
     for trial in trials:
         if trial.outputs:
-            by_family[_families().get(trial.result.id)].append(trial)
-    blamed: dict[int, type[PlainPort]] = {}
-    for family, compared in by_family.items():
-        if family and any(map(_is_wrong, compared)):
-            blamed |= _blame([_Suspect(each) for each in load_family(family).mistakes], compared)
+            groups[family_of(trial.vector.case), trial.result.algorithm].append(trial)
+    evidence = [_Evidence(group, claims) for group in groups.values()]
+    failing = [each for each in evidence if each.failures]
+    fitting = {
+        each: [] if symptoms.printed_digits(each.trials) else each.search() for each in failing
+    }
+    candidates = list(dict.fromkeys(suspect for found in fitting.values() for suspect in found))
 
-    causes: dict[tuple[str | None, str, str], list[Trial]] = defaultdict(list)
-    for trial in failures:
-        if trial.outputs is None:  # Its message names the cause already.
-            causes[None, "", ""].append(trial)
-        elif mistake := blamed.get(id(trial)):
-            wording = " ".join((mistake.__doc__ or "").split())
-            causes[mistake.__name__, f"It matches {wording}", ""].append(trial)
-        else:
-            causes[None, NO_MATCH, trial.result.algorithm].append(trial)
+    blamed: dict[int, list[tuple[str | None, str]]] = defaultdict(list)
+    for each in failing:
+        # Causes can coincide in one algorithm. The others tell them apart.
+        def rank(suspect: Suspect, each: _Evidence = each) -> tuple[float, ...]:
+            others = [other for other in failing if other.family == each.family]
+            return (
+                each.misses(suspect),
+                -sum(o.misses(suspect) < math.inf for o in others),
+                len(suspect),
+            )
+
+        own = [s for s in candidates if s in fitting[each] or (fitting[each] and _suits(s, each))]
+        # AdaGrad is in two families, and an option means the same in both.
+        twins = [it for it in evidence if it.algorithm == each.algorithm and it is not each]
+        own = [
+            suspect
+            for suspect in own
+            if any(cause.port for cause in suspect)
+            or not any(t.contradicts(suspect) for t in twins)
+        ]
+        best = min(own, key=rank, default=())
+        for trial in each.failures if best else ():
+            if each.explains(best, trial):
+                blamed[id(trial)] = [
+                    (cause.name, f"It matches {cause.wording}")
+                    for cause in best
+                    if len(best) == 1 or _has_a_part(each, best, cause, trial)
+                ]
+        if rest := [trial for trial in each.failures if not blamed[id(trial)]]:
+            found = symptoms.describe(rest, each.trials, claims)
+            blamed |= {id(trial): [found] for trial in rest}
+
+    causes: dict[tuple[str | None, str], list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if trial.result.verdict == "failed":  # Without outputs, its message names the cause.
+            for cause in blamed[id(trial)] or [(None, "")]:
+                causes[cause].append(trial)
     return [
-        Diagnosis(first=group[0].result, failures=len(group), mistake=name, explanation=text)
-        for (name, text, _), group in causes.items()
+        Diagnosis(
+            first=group[0].result,
+            worst=max(group, key=lambda trial: trial.result.error or 0).result,
+            failures=len(group),
+            mistake=name,
+            explanation=text,
+        )
+        for (name, text), group in causes.items()
     ]
 
 
-def explain(port: Port, vector: Vector, profile: Profile) -> str:
-    """The known mistake behind one case's failure. It is empty if no outputs differ."""
-    return "".join(found.explanation for found in diagnose([try_case(port, vector, profile)]))
+def _suits(suspect: Suspect, evidence: _Evidence) -> bool:
+    """A suspect that another algorithm's search found."""
+    plain = load_family(evidence.family).plain
+    return (
+        all(c.port and issubclass(c.port, plain) for c in suspect)
+        and evidence.misses(suspect) < math.inf
+    )
 
 
-def _blame(suspects: list[_Suspect], trials: list[Trial]) -> dict[int, type[PlainPort]]:
-    """The mistake behind each failure that has one, by the trial's identity."""
-    blamed: dict[int, type[PlainPort]] = {}
-    fruitless: dict[str, int] = defaultdict(int)
-    for trial in filter(_is_clearly_wrong, trials):
-        if id(trial) in blamed or fruitless[trial.result.algorithm] >= _FRUITLESS_SEARCHES:
-            continue
-        if not (fitting := [suspect for suspect in suspects if suspect.reproduces(trial)]):
-            fruitless[trial.result.algorithm] += 1
-            continue
-        # Mistakes can coincide on one case. The other cases, passed ones too, tell them apart.
-        best = min(fitting, key=lambda each: each.misfit(trials)) if fitting[1:] else fitting[0]
-        for other in trials:
-            if id(other) not in blamed and _is_wrong(other) and best.reproduces(other):
-                blamed[id(other)] = best.mistake
-
-    for suspect in suspects:
-        unexplained = [trial for trial in trials if _is_wrong(trial) and id(trial) not in blamed]
-        if unexplained and suspect.mistake.rounding_only:
-            disputed = suspect.disputed(trials)
-            if sum(map(suspect.resembles, disputed)) >= max(_MOST * len(disputed), _ENOUGH):
-                blamed |= {id(t): suspect.mistake for t in unexplained if suspect.resembles(t)}
-    return blamed
+def _has_a_part(evidence: _Evidence, suspect: Suspect, cause: Cause, trial: Trial) -> bool:
+    try:
+        return not evidence.reproduces(
+            tuple(other for other in suspect if other is not cause), trial
+        )
+    except LookupError:
+        return True
 
 
-def _is_wrong(trial: Trial) -> bool:
-    return trial.result.verdict == "failed" and trial.outputs is not None
-
-
-def _is_clearly_wrong(trial: Trial) -> bool:
-    """Just past the tolerance, outputs are near those of any mistake that barely matters there."""
-    return (trial.result.error or 0) > 10 * trial.result.tolerance
-
-
-@functools.cache
-def _families() -> dict[str, str]:
-    """Each case's family, by its id."""
-    return {vector.case.id: name for name in stored_families() for vector in load_vectors(name)}
+def _are_compatible(one: Cause, other: Cause, causes: list[Cause]) -> bool:
+    """The order matters only for wrong ports that replace the same method."""
+    if (one.port and other.convention) or (other.port and one.convention) or one.name == other.name:
+        return False
+    shared = vars(one.port).keys() & vars(other.port).keys() if one.port and other.port else set()
+    return any(name[0] != "_" for name in shared) or causes.index(one) < causes.index(other)

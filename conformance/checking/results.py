@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from shampoo_ref.conformance.model import Profile, Tier
+from shampoo_ref.conformance.model import Conventions, Profile, Tier
 
 Verdict = Literal["passed", "failed", "not covered"]
 PortVerdict = Literal["passed", "failed", "not run"]
@@ -35,18 +35,28 @@ class Result(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
-    """Failures with one cause: the first of them, and the known mistake that fits, if any."""
+    """Failures with one cause: the first, the worst, and the known mistake that fits, if any."""
 
     first: Result
+    worst: Result
     failures: int
     mistake: str | None
     explanation: str
 
 
+class Coverage(msgspec.Struct, frozen=True):
+    """How many cases of an algorithm ran, and the claimed options that decided at least one."""
+
+    algorithm: str
+    cases: int
+    options: list[str]
+
+
 class PortReport(msgspec.Struct, frozen=True, kw_only=True):
     """A port passes if it was checked on at least one case, and failed none.
 
-    `message` says why it did not run, or why it failed as a whole.
+    `message` says why it did not run, or why it failed as a whole. `untested` lists the claims that
+    no case decided. It and `coverage` are empty if only some cases were asked for.
     """
 
     name: str
@@ -55,6 +65,9 @@ class PortReport(msgspec.Struct, frozen=True, kw_only=True):
     message: str = ""
     results: list[Result] = []
     diagnoses: list[Diagnosis] = []
+    conventions: Conventions = {}
+    coverage: list[Coverage] = []
+    untested: list[str] = []
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):

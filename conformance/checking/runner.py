@@ -1,74 +1,110 @@
-"""Run vectors through a port."""
+"""Run cases through a port, and reach a verdict."""
 
 import contextlib
+import fnmatch
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from shampoo_ref.conformance.checking.claims import coverage, refuse_unknown
 from shampoo_ref.conformance.checking.diagnosis import diagnose
-from shampoo_ref.conformance.checking.results import PortReport, Result
+from shampoo_ref.conformance.checking.results import PortReport
 from shampoo_ref.conformance.checking.trial import Trial, describe, try_case
-from shampoo_ref.conformance.model import PROFILES, Profile, Vector
-from shampoo_ref.conformance.port import Port, Unavailable
-from shampoo_ref.conformance.vectors import load_vectors
-
-
-def check_case(port: Port, vector: Vector, profile: Profile) -> Result:
-    return try_case(port, vector, profile).result
+from shampoo_ref.conformance.generation.suite import Entry, entries
+from shampoo_ref.conformance.model import ALL_PROFILES, Profile, Vector
+from shampoo_ref.conformance.port import Capabilities, Port, Unavailable
 
 
 def check_port(
     port: Port,
     vectors: Sequence[Vector] | None = None,
-    profiles: Sequence[Profile] = PROFILES,
+    profiles: Sequence[Profile] = ALL_PROFILES,
     *,
+    patterns: Sequence[str] = ("*",),
+    more: Callable[[Port], Iterable[Trial]] | None = None,
     name: str = "port",
     track: Callable[[Sequence[Any]], Iterable[Any]] = iter,
 ) -> PortReport:
-    """Check each vector, by default each stored one, in each of its profiles.
+    """Check each vector in each of its profiles: by default, the stored and the generated ones.
 
-    `name` stands in if the port cannot give its own. `track` wraps the work, to show progress.
+    `patterns` choose by id. `more` goes on with a port that has failed nothing. `name` stands in if
+    the port cannot give its own. `track` wraps the work, to show progress.
     """
     try:
         claims = port.capabilities()
+        refuse_unknown(claims)
     except Unavailable as reason:
         return PortReport(name=name, verdict="not run", message=str(reason))
     except Exception as error:
         return PortReport(name=name, verdict="failed", message=describe(error))
 
-    chosen = load_vectors() if vectors is None else vectors
-    work = [(vector, each) for vector in chosen for each in profiles if each in vector.tolerances]
+    work = [
+        entry
+        for entry in entries(claims, vectors)
+        if entry.profile in profiles and any(fnmatch.fnmatch(entry.id, each) for each in patterns)
+    ]
     trials, message = [], ""
     with _scheduled(port, work) as jobs:
-        for job in track(jobs):
-            trials.append(job())
-            if trials[-1].stopped:
-                message = f"the port stopped, and {len(work) - len(trials)} cases were not asked"
-                break
+        for asked, job in enumerate(track(jobs), 1):
+            if trial := job():
+                trials.append(trial)
+                if trial.stopped:
+                    message = f"the port stopped, and {len(work) - asked} cases were not asked"
+                    break
+    if more and all(trial.result.verdict != "failed" for trial in trials):
+        trials += more(port)
+    is_whole = vectors is None and list(patterns) == ["*"] and set(claims.profiles) <= set(profiles)
+    return _report(claims, trials, message, is_whole and not message)
+
+
+def attempt(port: Port, entry: Entry) -> Trial | None:
+    vector = entry.vector()
+    return try_case(port, vector, entry.profile) if vector else None
+
+
+def _report(claims: Capabilities, trials: list[Trial], message: str, is_whole: bool) -> PortReport:
     verdicts = {trial.result.verdict for trial in trials}
     if verdicts <= {"not covered"}:
         message = "no case was checked"
+    covered, untested = coverage(claims, trials) if is_whole else ([], [])
     return PortReport(
         name=claims.name,
         version=claims.version,
         verdict="failed" if message or "failed" in verdicts else "passed",
         message=message,
         results=[trial.result for trial in trials],
-        diagnoses=diagnose(trials),
+        diagnoses=diagnose(trials, claims),
+        conventions=claims.conventions,
+        coverage=covered,
+        untested=untested,
     )
 
 
 @contextlib.contextmanager
-def _scheduled(
-    port: Port, work: Sequence[tuple[Vector, Profile]]
-) -> Iterator[list[Callable[[], Trial]]]:
-    """A thread for each profile, since cases share compiled code only within one."""
-    if not port.concurrent:
-        yield [functools.partial(try_case, port, *item) for item in work]
+def _scheduled(port: Port, work: Sequence[Entry]) -> Iterator[list[Callable[[], Trial | None]]]:
+    """The cases of one algorithm and profile stay on one thread, since they share compiled code."""
+    if port.threads == 1:
+        yield [functools.partial(attempt, port, entry) for entry in work]
         return
-    with contextlib.ExitStack() as stack:
-        lanes = {profile: ThreadPoolExecutor(1) for profile in PROFILES}
-        for lane in lanes.values():
-            stack.callback(lane.shutdown, cancel_futures=True)
-        yield [lanes[each].submit(try_case, port, vector, each).result for vector, each in work]
+    lanes: dict[tuple[str, str], list[tuple[Entry, Future[Trial | None]]]] = defaultdict(list)
+    futures: list[Future[Trial | None]] = [Future() for _ in work]
+    for entry, future in zip(work, futures, strict=True):
+        lanes[entry.id.partition("/")[0], entry.profile].append((entry, future))
+
+    def run(lane: list[tuple[Entry, Future[Trial | None]]]) -> None:
+        for entry, future in lane:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(attempt(port, entry))
+                except Exception as error:
+                    future.set_exception(error)
+
+    with ThreadPoolExecutor(port.threads) as pool:
+        try:
+            pool.map(run, sorted(lanes.values(), key=len, reverse=True))
+            yield [future.result for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()

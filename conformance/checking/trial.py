@@ -1,17 +1,27 @@
 """Ask a port one case, and judge its answer."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+import math
 
-from shampoo_ref.conformance.checking.compare import conforming, errors, expected_outputs
+from shampoo_ref.conformance.checking.compare import (
+    conforming,
+    errors,
+    expected_outputs,
+    worst_error,
+)
 from shampoo_ref.conformance.checking.results import Result
+from shampoo_ref.conformance.family import family_of, load_family
+from shampoo_ref.conformance.generation.suite import under_conventions
 from shampoo_ref.conformance.model import Outputs, Profile, Vector
 from shampoo_ref.conformance.port import NotCovered, Port, PortError, PortStopped
 
 _LARGEST_ERROR = 1e99  # JSON has no infinity.
+_SMALL_SIZE, _SMALL_STEPS = 100, 40
 
 
-class Trial(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Trial:
     """`outputs` is None if the port gave nothing that could be compared."""
 
     vector: Vector
@@ -19,20 +29,54 @@ class Trial(NamedTuple):
     outputs: Outputs | None = None
     stopped: bool = False
 
+    @property
+    def is_wrong(self) -> bool:
+        return self.result.verdict == "failed" and self.outputs is not None
+
+    @property
+    def excess(self) -> float:
+        return (self.result.error or 0) / self.result.tolerance
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The longest axis."""
+        case = self.vector.case
+        arrays = [*(track.param for track in case.tracks()), *case.operands.values()]
+        return max((length for array in arrays for length in array.shape), default=1)
+
+    @functools.cached_property
+    def cost(self) -> int:
+        entries = sum(math.prod(track.param.shape) + 100 for track in self.vector.case.tracks())
+        return entries * len(self.vector.expected)
+
+    @property
+    def is_small(self) -> bool:
+        return self.size <= _SMALL_SIZE and len(self.vector.expected) <= _SMALL_STEPS
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether the port's conventions leave this case's outputs as they are."""
+        if not self.vector.conventions:
+            return True
+        found = (
+            load_family(family_of(self.vector.case))
+            .plain()
+            .answer(self.vector.case, self.result.profile)
+        )
+        return worst_error(found, expected_outputs(self.vector)) <= self.result.tolerance / 4
+
 
 def try_case(port: Port, vector: Vector, profile: Profile) -> Trial:
-    case, tolerance = vector.case, vector.tolerances[profile]
-    result = functools.partial(
-        Result,
-        id=case.id,
-        algorithm=case.algorithm,
-        tier=case.tier,
-        profile=profile,
-        tolerance=tolerance,
-    )
+    case = vector.case
+
+    def result(**outcome: object) -> Result:
+        where = {"id": case.id, "algorithm": case.algorithm, "tier": case.tier, "profile": profile}
+        return Result(**where, tolerance=vector.tolerances[profile], **outcome)  # type: ignore[arg-type]
+
     try:
         if lacking := port.capabilities().lacks(vector, profile):
             raise NotCovered(lacking)
+        vector = under_conventions(vector, profile, port.capabilities())
         expected = expected_outputs(vector)
         outputs = conforming(port.answer(case, profile), expected, case.steps_taken + 1)
     except NotCovered as reason:
@@ -41,17 +85,19 @@ def try_case(port: Port, vector: Vector, profile: Profile) -> Trial:
         failed = result(verdict="failed", message=describe(error))
         return Trial(vector, failed, stopped=isinstance(error, PortStopped))
 
-    measured = errors(outputs, expected)
+    measured, tolerance = errors(outputs, expected), vector.tolerances[profile]
     worst = [min(max(step.values()), _LARGEST_ERROR) for step in measured]
-    result = functools.partial(result, errors=worst)
     for k, step in enumerate(measured, case.steps_taken + 1):
         for name, size in step.items():
             if not size <= tolerance:
-                where = "" if case.tier == "primitive" else f" of step {k}"
-                message = f"the {name}{where} is off by {size:.2g}; the tolerance is {tolerance:g}"
-                failed = result(verdict="failed", step=k, quantity=name, message=message)
+                what = f"update of parameter {name!r} in" if case.parameters else f"{name} of"
+                where = name if case.tier == "primitive" else f"{what} step {k}"
+                message = f"the {where} is off by {size:.2g}; the tolerance is {tolerance:g}"
+                failed = result(
+                    verdict="failed", errors=worst, step=k, quantity=name, message=message
+                )
                 return Trial(vector, failed, outputs)
-    return Trial(vector, result(verdict="passed"), outputs)
+    return Trial(vector, result(verdict="passed", errors=worst), outputs)
 
 
 def describe(error: Exception) -> str:

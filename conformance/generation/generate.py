@@ -68,7 +68,9 @@ def _warmed_up(family: Family, draft: Draft) -> Case:
 def _fits_float32(case: Case) -> bool:
     arrays = [case.param, *case.gradients, *case.state.values(), *case.operands.values()]
     with np.errstate(over="ignore"):
-        return all(np.array_equal(single(array.data), array.data) for array in arrays if array)
+        return all(
+            np.array_equal(single(array.numpy()), array.numpy()) for array in arrays if array
+        )
 
 
 def _is_unchanged(

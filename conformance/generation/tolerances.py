@@ -7,12 +7,16 @@ import numpy as np
 from shampoo_ref.conformance.checking.compare import worst_error
 from shampoo_ref.conformance.model import PARAM_DTYPE, Case, Outputs, Profile
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Perturbed
+from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate, IllPosed, PerturbedGram
+from shampoo_ref.conformance.oracle.float64.run import run as run_float64
 from shampoo_ref.conformance.oracle.run import Oracle, run
 
 SAMPLES = 8
 MARGIN = 8
 # A looser case could not tell TF32's rounding, 2⁻¹¹, from a right answer.
 LOOSEST = 4e-4
+# bfloat16's errors are about 4% and hardly vary, and Muon's mistakes are 30% or more.
+BFLOAT16_MARGIN, BFLOAT16_LOOSEST = 2, 0.1
 
 
 def evaluate(oracle: Oracle, ar: Arithmetic, case: Case) -> Outputs:
@@ -27,6 +31,27 @@ def tolerance(oracle: Oracle, case: Case, expected: Outputs, profile: Profile) -
         for seed in range(SAMPLES)
     ]
     return _round_up(MARGIN * max(float(np.finfo(PARAM_DTYPE[profile]).eps), *responses))
+
+
+def float64_tolerance(ar: Accurate, case: Case) -> float:
+    """The same rule through the float64 oracle. It stops once the case is beyond its ceiling."""
+    worst = float(np.finfo(PARAM_DTYPE[ar.profile]).eps)
+    margin = BFLOAT16_MARGIN if ar.profile == "bfloat16" else MARGIN
+    try:
+        with np.errstate(all="ignore"):
+            expected = run_float64(ar, case)
+            for seed in range(SAMPLES):
+                error = worst_error(run_float64(PerturbedGram(ar, seed), case), expected)
+                if not margin * error <= ceiling(ar.profile):
+                    return math.inf
+                worst = max(worst, error)
+    except (IllPosed, np.linalg.LinAlgError):
+        return math.inf
+    return _round_up(margin * worst)
+
+
+def ceiling(profile: Profile) -> float:
+    return BFLOAT16_LOOSEST if profile == "bfloat16" else LOOSEST
 
 
 def _round_up(value: float) -> float:

@@ -1,1 +1,1 @@
-"""The specification's equations in mpmath, at 50 digits. Nothing here uses the core."""
+"""The specification in mpmath, and in float64 for large cases. Nothing here uses the core."""

@@ -5,7 +5,7 @@ import numpy as np
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Exact, Number, exact, mp, norm
 
 _RAISED_FLOOR = 2.0**-42
-_QUIET = 64
+_QUIET = 16
 
 
 def unfold(tensor: Exact, axis: int) -> Exact:

@@ -26,9 +26,7 @@ Shape = tuple[int, ...]
 class PlainPort(Port):
     """While `step` runs, the attributes describe one block. `state` is empty before step 1."""
 
-    algorithms: ClassVar[tuple[str, ...]]
-    # A mistake of precision is recognised by the size of its errors, since their values vary.
-    rounding_only: ClassVar[bool] = False
+    algorithms: ClassVar[dict[str, list[str] | None]]
     # The profiles in which a mistake must be caught.
     wrong_in: ClassVar[tuple[Profile, ...]] = ("float64", "float32")
 
@@ -45,10 +43,11 @@ class PlainPort(Port):
     def capabilities(self) -> Capabilities:
         return Capabilities(
             name=type(self).__name__,
-            algorithms=dict.fromkeys(self.algorithms),
+            algorithms=self.algorithms,
             tiers=list(TIERS),
             profiles=list(PROFILES),
             rules=list(RULES),
+            protocol=2,
         )
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
@@ -58,19 +57,43 @@ class PlainPort(Port):
             if case.tier == "primitive":
                 operands = {name: array.numpy(self.dtype) for name, array in case.operands.items()}
                 return [{"result": getattr(self, case.algorithm)(**operands, **self.options)}]
-            return self._train(case, case.start(PARAM_DTYPE[profile]))
+            return self._train(case, PARAM_DTYPE[profile])
 
-    def _train(self, case: Case, start: Floats) -> Outputs:
-        param = start.reshape(self.merged_shape(start.shape))
-        given = {name: array.numpy(self.dtype) for name, array in case.state.items()}
-        blocks = [(index, dict(given)) for index in self.blocks(param.shape)]
-        outputs = []
-        for self.k, gradient in enumerate(case.gradients, case.steps_taken + 1):
-            grad, before = gradient.numpy(self.dtype).reshape(param.shape), param.astype(float)
-            for index, self.state in blocks:
-                param[index] += self.step(param[index].astype(self.dtype), grad[index])
-            outputs.append({"update": (param - before).reshape(start.shape)})
+    def _train(self, case: Case, dtype: str) -> Outputs:
+        tracks = case.tracks()
+        outputs: Outputs = [{} for _ in tracks[0].gradients]
+        skipped = {
+            at
+            for track in tracks
+            for at, grad in enumerate(track.gradients)
+            if grad and "on_nonfinite" in case.options and not np.isfinite(grad.numpy()).all()
+        }
+        for track in tracks:
+            self.options, self.k, shape = (
+                case.options | track.options,
+                case.steps_taken,
+                track.param.shape,
+            )
+            param = track.param.numpy(dtype).reshape(self.merged_shape(shape))
+            given = {name: array.numpy(self.dtype) for name, array in case.state.items()}
+            blocks = [
+                (index, self.first_state(given, param[index])) for index in self.blocks(param.shape)
+            ]
+            for at, gradient in enumerate(track.gradients):
+                before = param.astype(float)
+                self.follow(case.scheduled(at))
+                if gradient and at not in skipped:
+                    self.k, grad = self.k + 1, gradient.numpy(self.dtype).reshape(param.shape)
+                    for index, self.state in blocks:
+                        param[index] += self.step(param[index].astype(self.dtype), grad[index])
+                outputs[at][track.name] = (param - before).reshape(shape)
         return [outputs[0] | self.state] if case.tier == "step" else outputs
+
+    def first_state(self, given: dict[str, Floats], block: Floats) -> dict[str, Floats]:
+        return dict(given)
+
+    def follow(self, scheduled: dict[str, Any]) -> None:
+        self.options.update(scheduled)
 
     # Shapes
 
@@ -117,7 +140,7 @@ class PlainPort(Port):
         return np.linalg.eigh(matrix)
 
     def norm(self, array: Floats) -> float:
-        return math.hypot(*array.flat)
+        return math.hypot(*array.ravel().tolist())
 
     # Primitives
 
@@ -151,7 +174,38 @@ class PlainPort(Port):
         rows = self.matmul(matrix, rows) if matrix.ndim == 2 else matrix[:, None] * rows
         return np.moveaxis(rows.reshape(moved.shape), 0, axis)
 
-    # The cap on stale roots
+    # Grafting
+
+    def graft(self, direction: Floats, grafted: Floats) -> Floats:
+        return self.with_norm(direction, self.norm(grafted))
+
+    def graft_beta(self) -> float:
+        return float(self.options.get("graft_beta", self.options.get("betas", [0.999])[-1]))
+
+    def grafted(self, method: str, grad: Floats, signal: Floats) -> Floats:
+        if method == "sgd":
+            return signal
+        keep, weight = (1, 1) if method == "adagrad" else (self.graft_beta(), 1 - self.graft_beta())
+        squares = self.state["squares"] = keep * self.state.get("squares", 0) + weight * grad**2
+        corrected = squares / self.squares_correction(method)
+        return signal / self.denominator(corrected, self.options.get("graft_eps", 1e-8))
+
+    def squares_correction(self, method: str) -> float:
+        return 1 - self.graft_beta() ** self.k if method == "adam" else 1
+
+    def denominator(self, squares: Floats, eps: float) -> Floats:
+        return np.asarray(np.sqrt(squares) + eps)
+
+    # Stale roots
+
+    def refreshes(self) -> bool:
+        every, start = self.options.get("refresh_every", 1), self.options.get("start_step")
+        if start:
+            return bool(self.k == start or (self.k > start and self.k % every == 0))
+        return bool(self.k <= every or self.k % every == 0)
+
+    def has_started(self) -> bool:
+        return bool(self.k >= self.options.get("start_step", 1))
 
     def capped(self, direction: Floats, refreshes: bool, shortest: float) -> Floats:
         size, before = self.norm(direction), float(self.state.get("refresh_norm", 0))
@@ -162,10 +216,10 @@ class PlainPort(Port):
         return self.limit(direction, most)
 
     def recorded(self, before: float, size: float) -> float:
-        return before if 64 * size < before else size
+        return before if 16 * size < before else size
 
     def raised(self, before: float, shortest: float) -> float:
-        return shortest if shortest > 64 * before else before
+        return shortest if shortest > 16 * before else before
 
     def least_gain(self, factor: Floats, exponent: float, eps: float) -> float:
         trace = np.float64(factor.trace() if factor.ndim == 2 else factor.sum())

@@ -27,7 +27,7 @@ class ProcessEnded(ProcessError):
 class LineProcess:
     """Runs a shell command in a process group of its own, all of which `close` ends."""
 
-    def __init__(self, command: str, timeout: float) -> None:
+    def __init__(self, command: str) -> None:
         pipe = subprocess.PIPE
         self._child = subprocess.Popen(
             command, shell=True, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
@@ -37,18 +37,18 @@ class LineProcess:
         self._stdin, self._stdout, self._stderr = cast(
             tuple[IO[bytes], ...], (self._child.stdin, self._child.stdout, self._child.stderr)
         )
-        self._timeout, self._stderr_tail, self._closed = timeout, b"", False
+        self._stderr_tail, self._closed = b"", False
         self._drain = _start(self._keep_stderr_tail)
         self._talk: threading.Thread | None = None
 
-    def exchange(self, request: bytes) -> bytes:
+    def exchange(self, request: bytes, timeout: float) -> bytes:
         # A thread does the blocking, since a child can stall a write as well as a read.
         replies: list[bytes] = []
         self._talk = _start(lambda: replies.append(self._write_and_read(request)))
-        self._talk.join(self._timeout)
+        self._talk.join(timeout)
         if not replies and self._child.poll() is None:
             raise self._failure(
-                f"gave no reply within {self._timeout:g} s. It must end each reply with a newline "
+                f"gave no reply within {timeout:.3g} s. It must end each reply with a newline "
                 "and flush standard output; if it is just slow, raise the time limit"
             )
         if not any(replies):

@@ -3,6 +3,7 @@
 docs/porting.md describes the messages. A request holds a `Case`, which has no expected values.
 """
 
+import math
 import re
 from typing import Any, Self, TypeVar
 
@@ -14,8 +15,9 @@ from shampoo_ref.conformance.ports.process import LineProcess, ProcessEnded, Pro
 
 T = TypeVar("T")
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSIONS = (1, 2)
 DEFAULT_TIMEOUT = 10.0
+_SMALL_WORK = 2e6  # A case with more than this many multiplications has more time in proportion.
 _CRASH_LIMIT = 3
 _TEXT_LIMIT = 1500
 # How printf and the JSON libraries write what JSON has no number for.
@@ -72,7 +74,13 @@ class SubprocessPort(Port):
     def answer(self, case: Case, profile: Profile) -> Outputs:
         if self._process is None:
             self._greet()
-        line = self._exchange(request="case", profile=profile, case=case)
+        line = self._exchange(
+            self.capabilities().protocol,
+            _patience(case),
+            request="case",
+            profile=profile,
+            case=case,
+        )
         if line.lstrip().startswith(b"{") and (found := _NOT_FINITE.search(line)):
             raise PortError(f"the port returned NaN or inf, written as {found[1].decode()}")
         if (answered := self._envelope(line).id) != case.id:
@@ -88,26 +96,29 @@ class SubprocessPort(Port):
 
     def _greet(self) -> Capabilities:
         try:
-            line = self._exchange(request="capabilities")
+            line = self._exchange(1, 1, request="capabilities")  # The reply picks the version.
             if (version := self._envelope(line).protocol) is None:
                 raise PortError(_stray(line, 'it has no "protocol"'))
-            if version != PROTOCOL_VERSION:
-                raise PortError(f"the port speaks protocol {version}, and not {PROTOCOL_VERSION}")
+            if version not in PROTOCOL_VERSIONS:
+                raise PortError(f"the port speaks protocol {version}, and not 1 or 2")
             claims = _decode(line, _Greeting).capabilities
         except PortError as error:
             raise self._stop(str(error)) from None
         self._claims = msgspec.structs.replace(
-            claims, name=_printable(claims.name, 80), version=_printable(claims.version, 80)
+            claims,
+            protocol=version,
+            name=_printable(claims.name, 80),
+            version=_printable(claims.version, 80),
         )
         return self._claims
 
-    def _exchange(self, **request: Any) -> bytes:
+    def _exchange(self, protocol: int, patience: float, **request: Any) -> bytes:
         if self._fatal:
             raise PortStopped(self._fatal)
-        self._process = self._process or LineProcess(self.command, self.timeout)
+        self._process = self._process or LineProcess(self.command)
         try:
             return self._process.exchange(
-                msgspec.json.encode({"protocol": PROTOCOL_VERSION} | request)
+                msgspec.json.encode({"protocol": protocol} | request), self.timeout * patience
             )
         except ProcessError as error:
             self.close()
@@ -130,6 +141,19 @@ class SubprocessPort(Port):
         self.close()
         self._fatal = _printable(cause)
         return PortStopped(self._fatal)
+
+
+def _patience(case: Case) -> float:
+    """A step costs about the cube of each length, and a call as much as a length of 30 does."""
+    work = 0
+    for track in case.tracks():
+        shape = track.param.shape
+        lengths = [math.prod(shape)] if case.algorithm == "full_matrix_adagrad" else shape
+        size = case.options.get("block_size")
+        limit = size if isinstance(size, int) else math.inf
+        cubes = sum(length * min(length, limit) ** 2 for length in lengths)
+        work += len(track.gradients) * int(cubes + 30**3)
+    return max(1, work / _SMALL_WORK)
 
 
 def _decode(line: bytes, kind: type[T]) -> T:

@@ -1,14 +1,22 @@
 """Make a port of any Python optimizer, for the trajectory tier."""
 
-import abc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from shampoo_ref.conformance.model import PARAM_DTYPE, Case, Floats, Outputs, Profile
-from shampoo_ref.conformance.port import Capabilities, Port
+from shampoo_ref.conformance.model import (
+    FEATURES,
+    PARAM_DTYPE,
+    Case,
+    Floats,
+    Option,
+    Outputs,
+    Profile,
+)
+from shampoo_ref.conformance.port import Capabilities, NotCovered, Port
+from shampoo_ref.conformance.ports.driving import Stepper, drive
 
 
 class _Wrapper(Port):
@@ -21,59 +29,109 @@ class _Wrapper(Port):
         if self._claims.tiers != ["trajectory"]:
             raise ValueError("a wrapper has only the trajectory tier: subclass Port for the others")
 
-    @abc.abstractmethod
-    def train(self, param: Floats, gradients: list[Floats], case: Case) -> Iterable[Any]:
-        """The parameter after each step."""
-
     def capabilities(self) -> Capabilities:
         return self._claims
-
-    def answer(self, case: Case, profile: Profile) -> Outputs:
-        dtype = PARAM_DTYPE[profile]
-        gradients = [gradient.numpy(dtype) for gradient in case.gradients]
-        before, outputs = case.start(dtype).astype(np.float64), []
-        for param in self.train(case.start(dtype), gradients, case):
-            after = np.array(param, dtype=np.float64)
-            # A wrong shape is passed on for the runner to name; subtraction would broadcast it.
-            outputs.append({"update": after - before if after.shape == before.shape else after})
-            before = after
-        return outputs
 
 
 class NumPyPort(_Wrapper):
     """Wraps `train(param, gradients, case)`, which yields the parameter after each step."""
 
-    def train(self, param: Floats, gradients: list[Floats], case: Case) -> Iterator[Any]:
-        yield from self.function(param, gradients, case)
+    def __init__(self, function: Callable[..., Any], **claims: Any) -> None:
+        super().__init__(function, **claims)
+        if self._claims.protocol != 1:
+            raise ValueError("`train` takes one parameter: subclass Port for protocol 2")
+
+    def answer(self, case: Case, profile: Profile) -> Outputs:
+        dtype = PARAM_DTYPE[profile]
+        gradients = [gradient.numpy(dtype) for gradient in case.gradients]
+        moved = _watch({"update": case.start(dtype)})
+        return [moved({"update": x}) for x in self.function(case.start(dtype), gradients, case)]
 
 
 class TorchPort(_Wrapper):
-    """Wraps `build(params, case)`, which returns a `torch.optim.Optimizer`."""
+    """Wraps `build(params, case)`, which returns a `torch.optim.Optimizer`.
 
-    def train(self, param: Floats, gradients: list[Floats], case: Case) -> Iterator[Any]:
+    In protocol 2, a schedule writes into its groups, as Torch's own schedulers do.
+    """
+
+    def answer(self, case: Case, profile: Profile) -> Outputs:
+        return drive(case, profile, self._start)
+
+    def _start(self, params: dict[str, Floats], case: Case) -> Stepper:
         import torch
 
-        tensor = torch.nn.Parameter(torch.from_numpy(param))
-        optimizer = self.function([tensor], case)
-        for gradient in gradients:
-            tensor.grad = torch.from_numpy(gradient)
+        moved = _watch(params)
+        tensors = {name: torch.nn.Parameter(torch.from_numpy(x)) for name, x in params.items()}
+        optimizer = self.function(list(tensors.values()), case)
+
+        def step(
+            grads: dict[str, Floats | None], scheduled: dict[str, Option]
+        ) -> dict[str, Floats]:
+            for group in optimizer.param_groups:
+                group.update(_in_torch(scheduled, group))
+            for name, grad in grads.items():
+                tensors[name].grad = None if grad is None else torch.from_numpy(grad)
             optimizer.step()
-            yield tensor.detach().numpy()
+            return moved({name: tensor.detach().numpy() for name, tensor in tensors.items()})
+
+        return step
 
 
 class OptaxPort(_Wrapper):
-    """Wraps `build(case)`, which returns an `optax.GradientTransformation`. It runs under `jit`."""
+    """Wraps `build(case)`, which returns an `optax.GradientTransformation`. It runs under `jit`.
 
-    def train(self, param: Floats, gradients: list[Floats], case: Case) -> list[Any]:
+    In protocol 2, a schedule builds it anew for each step, as `optax.inject_hyperparams` does.
+    """
+
+    def __init__(self, function: Callable[..., Any], **claims: Any) -> None:
+        features = [feature for feature in FEATURES if feature != "missing_gradients"]
+        super().__init__(function, **{"features": features} | claims)
+
+    def answer(self, case: Case, profile: Profile) -> Outputs:
+        import jax
+
+        with jax.enable_x64(PARAM_DTYPE[profile] == "float64"):
+            return drive(case, profile, self._start)
+
+    def _start(self, given: dict[str, Floats], case: Case) -> Stepper:
         import jax
         import optax
 
-        with jax.enable_x64(param.dtype == np.float64):
-            transformation, params = self.function(case), [jax.numpy.asarray(param)]
-            state, update = transformation.init(params), jax.jit(transformation.update)
-            history = []
-            for gradient in gradients:
-                updates, state = update([gradient], state, params)
-                params = optax.apply_updates(params, updates)
-                history.append(np.asarray(params[0]))
-            return history
+        moved, params = _watch(given), list(map(jax.numpy.asarray, given.values()))
+        transformation = self.function(case)
+        state, unscheduled = transformation.init(params), jax.jit(transformation.update)
+
+        def step(
+            grads: dict[str, Floats | None], scheduled: dict[str, Option]
+        ) -> dict[str, Floats]:
+            nonlocal params, state
+            now = msgspec.structs.replace(case, options=case.options | scheduled)
+            update = jax.jit(self.function(now).update) if scheduled else unscheduled
+            updates, state = update(list(grads.values()), state, params)
+            params = optax.apply_updates(params, updates)
+            return moved(dict(zip(given, params, strict=True)))
+
+        return step
+
+
+def _in_torch(scheduled: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer with one decay rate calls it momentum."""
+    spelled = dict(scheduled)
+    if betas := spelled.pop("betas", None):
+        spelled |= {"betas": tuple(betas)} if "betas" in group else {"momentum": betas[0]}
+    if unknown := spelled.keys() - group.keys():
+        raise NotCovered(f"a schedule for {min(unknown)}, which is not in its groups")
+    return spelled
+
+
+def _watch(start: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Floats]]:
+    """A function from the parameters to how far they have moved since it last saw them."""
+    seen = {name: np.array(param, np.float64) for name, param in start.items()}
+
+    def moved(params: dict[str, Any]) -> dict[str, Floats]:
+        before = dict(seen)
+        seen.update({name: np.array(param, np.float64) for name, param in params.items()})
+        # A wrong shape is passed on for the runner to name; subtraction would broadcast it.
+        return {n: x - before[n] if x.shape == before[n].shape else x for n, x in seen.items()}
+
+    return moved

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jinja2
 
 from shampoo_ref.conformance.checking.results import PortReport, Report, Result
-from shampoo_ref.conformance.model import PROFILES, Profile
+from shampoo_ref.conformance.model import ALL_PROFILES, Profile
 
 # In powers of ten. Anything beyond, zero and NaN included, is drawn at these limits.
 _LOWEST, _HIGHEST, _TICKS = -18, 3, 6
@@ -73,7 +73,7 @@ def _columns(ports: Sequence[PortReport]) -> list[Column]:
     return [
         Column(number, profile)
         for number, port in enumerate(ports)
-        for profile in PROFILES
+        for profile in ALL_PROFILES
         if any(r.profile == profile and r.verdict != "not covered" for r in port.results)
     ]
 

@@ -11,10 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from shampoo_ref.conformance.checking.results import PortReport, Report, Result, Verdict
-from shampoo_ref.conformance.model import PROFILES
+from shampoo_ref.conformance.model import ALL_PROFILES
 
 _STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow"}
 _REASONS_SHOWN = 6
+_MANY = 9  # Algorithms and primitives.
 
 
 def show(report: Report, console: Console) -> None:
@@ -49,7 +50,7 @@ def _rows(results: Sequence[Result]) -> Iterator[list[str]]:
         if result.verdict != "not covered":
             groups["primitives" if result.tier == "primitive" else result.algorithm].append(result)
     for algorithm, group in groups.items():
-        for profile in PROFILES:
+        for profile in ALL_PROFILES:
             if checked := [result for result in group if result.profile == profile]:
                 worst = max(checked, key=lambda result: (result.error or 0) / result.tolerance)
                 error = "" if worst.error is None else f"{worst.error:.1e}"
@@ -59,9 +60,14 @@ def _rows(results: Sequence[Result]) -> Iterator[list[str]]:
 
 
 def _tally(port: PortReport) -> str:
-    counts = Counter(result.verdict for result in port.results)
+    counts = Counter(result.verdict for result in _of_its_algorithms(port))
     listed = ", ".join(f"{counts[each]} {each}" for each in get_args(Verdict) if counts[each])
     return f" ({listed})" if listed else ""
+
+
+def _of_its_algorithms(port: PortReport) -> list[Result]:
+    """All the results, if it has none of the algorithms that were asked for."""
+    return [r for r in port.results if r.message != f"algorithm {r.algorithm}"] or port.results
 
 
 def _notes(port: PortReport) -> Iterator[str]:
@@ -70,9 +76,22 @@ def _notes(port: PortReport) -> Iterator[str]:
     for found in port.diagnoses:
         more = f" and {found.failures - 1} more" if found.failures > 1 else ""
         yield f"• {found.first.id} ({found.first.profile}){more}: {found.first.message}"
+        if found.explanation and found.worst != found.first:
+            worst = found.worst
+            yield f"  The worst is {worst.id} ({worst.profile}), off by {worst.error:.2g}."
         if found.explanation:
             yield f"  {found.explanation}"
-    reasons = Counter(result.message for result in port.results if result.verdict == "not covered")
+    if port.conventions:
+        yield "Conventions: " + ", ".join(
+            f"{name}={value}" for name, value in port.conventions.items()
+        )
+    # A port that has everything needs no list of it.
+    for each in port.coverage if port.untested or len(port.coverage) < _MANY else ():
+        if each.options:
+            yield f"Tested in {each.algorithm}: {', '.join(each.options)}"
+    if port.untested:
+        yield "Claimed, but untested: " + "; ".join(port.untested)
+    reasons = Counter(r.message for r in _of_its_algorithms(port) if r.verdict == "not covered")
     if reasons:
         common = [f"{reason} ({count})" for reason, count in reasons.most_common(_REASONS_SHOWN)]
         yield "Not covered: " + ", ".join(common) + ", …" * (len(reasons) > _REASONS_SHOWN)

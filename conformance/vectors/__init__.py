@@ -21,7 +21,14 @@ def path_of(family: str) -> Path:
 
 @functools.cache
 def load_file(family: str) -> VectorFile:
-    return msgspec.json.decode(path_of(family).read_bytes(), type=VectorFile)
+    return read_file(path_of(family))
+
+
+def read_file(path: Path) -> VectorFile:
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=VectorFile)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read vectors from {path}: {error}") from None
 
 
 def load_vectors(*families: str) -> list[Vector]:

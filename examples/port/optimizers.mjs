@@ -15,8 +15,6 @@ const DEFAULTS = {
   graft_beta: null, diagonal: false,
 };
 
-export const OPTIONS = Object.keys(DEFAULTS);
-
 export function gramUpdate(factor, g, axis, a, b) {
   const rows = unfold(g, axis);
   const gram =
@@ -99,8 +97,8 @@ function cap(s, direction, n, k, o, a) {
   const length = norm(direction);
   const least = Math.min(length, shortest(s, n, k, o, a));
   let c = s.refresh_norm?.data[0] ?? 0;
-  if (refreshes(k, o)) c = 64 * length < c ? c : length;
-  else if (least > 64 * c) c = least;
+  if (refreshes(k, o)) c = 16 * length < c ? c : length;
+  else if (least > 16 * c) c = least;
   s.refresh_norm = { shape: [], data: [c] };
   return length > c ? scale(c / length, direction) : direction;
 }

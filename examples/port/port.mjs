@@ -1,8 +1,8 @@
 // The protocol of docs/porting.md:  shampoo-ref check --port "node examples/port/port.mjs"
 
 import { createInterface } from "node:readline";
-import { ALGORITHMS, OPTIONS, gramUpdate, inverseRoot, update } from "./optimizers.mjs";
-import { mix, modeProduct } from "./tensor.mjs";
+import { ALGORITHMS, gramUpdate, inverseRoot, update } from "./optimizers.mjs";
+import { mix, modeProduct, zeros } from "./tensor.mjs";
 
 const PRIMITIVES = {
   gram_update: (x, o) => gramUpdate(x.factor, x.gradient, o.axis, o.keep, o.weight),
@@ -10,17 +10,36 @@ const PRIMITIVES = {
   mode_product: (x, o) => modeProduct(x.tensor, x.matrix, o.axis),
 };
 
+const COMMON = ["lr", "weight_decay", "merge", "block_size", "on_nonfinite"];
+
 const capabilities = {
   name: "example port",
   version: `Node ${process.versions.node}`,
-  algorithms: Object.fromEntries([
-    ...Object.keys(PRIMITIVES).map((name) => [name, null]),
-    ...Object.keys(ALGORITHMS).map((name) => [name, OPTIONS]),
-  ]),
+  algorithms: {
+    ...Object.fromEntries(Object.keys({ ...PRIMITIVES, ...ALGORITHMS }).map((name) => [name, null])),
+    full_matrix_adagrad: [...COMMON, "delta"], // It has no composite step.
+  },
   tiers: ["primitive", "step", "trajectory"],
   profiles: ["float64"],
   rules: ["raised_ridge_rule", "rank_rule", "quiet_rule"],
 };
+
+/** The outputs of a case with several parameters. Each has its own options, state and count. */
+function several({ algorithm, options, parameters, schedule = {} }) {
+  const runs = parameters.map((given) => ({ ...given, states: [], k: 0 }));
+  return parameters[0].gradients.map((_, i) => {
+    const now = Object.fromEntries(Object.entries(schedule).map(([name, of]) => [name, of[i]]));
+    const skip = runs.some((run) => run.gradients[i]?.data.some((x) => !Number.isFinite(x)));
+    const step = (run) => {
+      if (skip || run.gradients[i] === null) return zeros(run.param.shape);
+      const o = { ...options, ...run.options, ...now };
+      const delta = update(algorithm, o, run.param, run.gradients[i], run.states, ++run.k);
+      run.param = mix(1, run.param, 1, delta);
+      return delta;
+    };
+    return Object.fromEntries(runs.map((run) => [run.name, step(run)]));
+  });
+}
 
 function outputs({ tier, algorithm, options, operands, param, gradients, ...start }) {
   if (tier === "primitive") return [{ result: PRIMITIVES[algorithm](operands, options) }];
@@ -34,9 +53,9 @@ function outputs({ tier, algorithm, options, operands, param, gradients, ...star
 }
 
 function reply(message) {
-  if (message.request === "capabilities") return { protocol: 1, capabilities };
+  if (message.request === "capabilities") return { protocol: 2, capabilities };
   try {
-    return { id: message.case.id, outputs: outputs(message.case) };
+    return { id: message.case.id, outputs: (message.case.parameters ? several : outputs)(message.case) };
   } catch (error) {
     return { id: message.case.id, error: String(error) };
   }

@@ -63,9 +63,16 @@ function rotate(a, q, i, j) {
   const s = tan * c;
   for (const m of [a, q]) {
     const [x, y] = [m[i], m[j]];
-    m[i] = x.map((v, l) => c * v - s * y[l]);
-    m[j] = x.map((v, l) => s * v + c * y[l]);
+    for (let l = 0; l < x.length; l++) {
+      const v = x[l];
+      x[l] = c * v - s * y[l];
+      y[l] = s * v + c * y[l];
+    }
   }
-  for (const row of a) [row[i], row[j]] = [c * row[i] - s * row[j], s * row[i] + c * row[j]];
+  for (const row of a) {
+    const v = row[i];
+    row[i] = c * v - s * row[j];
+    row[j] = s * v + c * row[j];
+  }
   a[i][j] = a[j][i] = 0;
 }

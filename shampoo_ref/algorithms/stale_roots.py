@@ -7,7 +7,7 @@ from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, limit
 
 # The quiet rule: a cap this many times too small would all but freeze the block.
-_QUIET = 64
+_QUIET = 16
 
 
 def cap(shampoo: Any, step: Step, state: Entries) -> Entries:

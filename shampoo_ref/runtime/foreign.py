@@ -15,7 +15,7 @@ _NAMES = {
         adam_b2 beta2_decay momentum_decay""",
     "eps": "epsilon matrix_eps matrix_epsilon eps_root adam_eps_root adamw_eps",
     "weight_decay": """wd adamw_wd adam_weight_decay weight_decay_type weight_decay_mask mask
-        decoupled_weight_decay weight_decouple fixed_decay""",
+        use_decoupled_weight_decay decoupled_weight_decay weight_decouple fixed_decay""",
     "diagonal": "use_muon skip_preconditioning_rank_lt precondition_1d",
     "iterations": "ns_steps",
     "scale": "adjust_lr_fn use_adjusted_lr consistent_rms",
@@ -28,13 +28,14 @@ _NAMES = {
     "start_step": "start_preconditioning_step",
     "graft": "grafting_config graft_type",
     "graft_eps": "diagonal_eps diagonal_epsilon",
-    "exponents": "exponent_override inverse_exponent_override",
+    "exponents": "exponent_override inverse_exponent_override inv_root_override",
     "bias_correction": "use_bias_correction correct_bias",
     "factor_beta": "shampoo_beta",
     "solver": "eigh use_svd",
     "state_dtype": "mu_dtype precision tensordot_precision",
     "delta": "initial_accumulator_value",
-    "": """maximize amsgrad centered differentiable capturable nesterov p q graft_beta l1 l2_norm
+    "nesterov": "use_nesterov",
+    "": """maximize amsgrad centered differentiable capturable p q graft_beta l1 l2_norm
         squared_l2 radius lower upper max_iterations d etas history_size lambd line_search_fn
         lr_decay max_eval max_iter step_sizes t0 tolerance_change tolerance_grad ns_coefficients
         ns_coeffs ns_method ns_reset_steps adaptive preconditioning normalize_gradient

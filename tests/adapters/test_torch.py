@@ -399,11 +399,17 @@ def test_equal_names_are_told_apart(tmp_path):
     assert main(["replay", str(tmp_path / "run.npz")]) == 0
 
 
-def test_groups_in_another_order_are_refused():
-    groups = [{"params": [(name, nn.Parameter(torch.ones(2)))]} for name in "ab"]
-    saved = AdamWShampoo(copy.deepcopy(groups)).state_dict()
+@pytest.mark.parametrize("naming", ["parameters", "wrapped parameters", "groups"])
+def test_groups_in_another_order_are_refused(naming):
+    def build(names, prefix=""):
+        if naming == "groups":
+            return [{"params": [("w", nn.Parameter(torch.ones(2)))], "name": n} for n in names]
+        return [{"params": [(prefix + name, nn.Parameter(torch.ones(2)))]} for name in names]
+
+    saved, prefix = AdamWShampoo(build("ab")).state_dict(), "module." * ("wrapped" in naming)
+    AdamWShampoo(build("ab", prefix)).load_state_dict(saved)
     with pytest.raises(sr.CheckpointError, match="'b' would get the state of 'a'"):
-        AdamWShampoo(groups[::-1]).load_state_dict(saved)
+        AdamWShampoo(build("ba", prefix)).load_state_dict(saved)
 
 
 @pytest.mark.parametrize(

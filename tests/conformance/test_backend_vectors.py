@@ -51,4 +51,11 @@ def test_defaults_are_within_2e_5_on_real_float32_gradients(backend, vector):
 
 @pytest.mark.parametrize("solver", ["eigh", "newton_schulz"])
 def test_each_solver_passes(solver):
-    assert check_port(open_backend("numpy", solver=solver)).verdict == "passed"
+    assert check_port(open_backend("numpy", solver=solver), load_vectors()).verdict == "passed"
+
+
+@pytest.mark.parametrize("backend", ["strict", "torch", "jax"])
+def test_large_cases_and_models_pass(backend):
+    """test_check.py runs all the generated cases on NumPy."""
+    patterns = ["adamw_shampoo/large/*", "*/model/*" if backend == "torch" else "muon/model/*"]
+    assert check_port(open_backend(backend), patterns=patterns).verdict == "passed"

@@ -66,7 +66,7 @@ def test_what_a_port_does_not_claim_is_not_covered():
     assert found["adamw_shampoo/trajectory/tall", "float32"] == "profile float32"
 
 
-@pytest.mark.parametrize("port", [claiming(algorithms={"shampu": None}), raising(NotCovered("no"))])
+@pytest.mark.parametrize("port", [claiming(algorithms={"muon": None}), raising(NotCovered("no"))])
 def test_a_run_with_no_case_checked_fails(port):
     report = check_port(port, TALL)
     assert (report.verdict, report.message) == ("failed", "no case was checked")

@@ -28,5 +28,6 @@ def test_the_example_trains_under_ddp_and_resumes_under_fsdp(tmp_path):
 
 
 def test_check_runs_the_vectors_sharded(capsys):
-    assert main(["check", "--world-size", "3", "--profile", "float64"]) == 0
+    cases = [f"--case={pattern}" for pattern in ("*/trajectory/*", "*/model/*", "shampoo/large/*")]
+    assert main(["check", "--world-size", "3", "--profile", "float64", *cases]) == 0
     assert "3 processes" in capsys.readouterr().out

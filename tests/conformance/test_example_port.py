@@ -26,6 +26,12 @@ def test_it_passes_every_float64_case():
     assert {r.verdict for r in report.results if r.profile != "float64"} == {"not covered"}
 
 
+def test_it_passes_the_small_generated_cases():
+    with SubprocessPort(f'node "{FOLDER / "port.mjs"}"', timeout=60) as port:
+        report = check_port(port, patterns=["*/pairwise/*", "*/model/*", "*/long/*"])
+    assert {result.verdict for result in report.results} == {"passed"}
+
+
 def test_a_slip_in_it_is_diagnosed(tmp_path):
     source = shutil.copytree(FOLDER, tmp_path / "port") / "optimizers.mjs"
     text = source.read_text("utf-8")

@@ -48,7 +48,9 @@ def failing(errors, text="wrong"):
         verdict="failed",
         message=text,
         results=[result("a", "passed", [1e-14]), failure, result("c", "not covered", [], text)],
-        diagnoses=[Diagnosis(first=failure, failures=1, mistake=text, explanation=text)],
+        diagnoses=[
+            Diagnosis(first=failure, worst=failure, failures=1, mistake=text, explanation=text)
+        ],
     )
 
 

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.cli import main
@@ -13,6 +14,9 @@ from shampoo_ref.conformance.ports import peers
     ("name", "failures"),
     [
         ("pytorch-optimizer", set()),
+        ("torch-muon", set()),
+        ("optax-muon", set()),
+        ("pytorch-optimizer-soap", set()),
         ("meta", {("adamw_shampoo/trajectory/graft-default-eps", "float64")}),
         ("google", set()),
     ],
@@ -23,6 +27,57 @@ def test_a_peer_passes_on_what_it_implements(name, failures):
         pytest.skip(report.message)
     assert {(r.id, r.profile) for r in report.results if r.verdict == "failed"} == failures
     assert sum(result.verdict == "passed" for result in report.results) >= 10
+
+
+def misread(name, change):
+    """A peer whose caller passes some options wrongly."""
+    port = peers.open_peer(name)
+    answer = port.answer
+    port.answer = lambda case, profile: answer(
+        replace(case, options=case.options | change(case.options)), profile
+    )
+    return port
+
+
+def other_momentum(options):
+    return {"betas": [0.625, options.get("betas", [0.95])[-1]]}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "mistake"),
+    [
+        *(
+            (name, change, mistake)
+            for name in ("torch-muon", "optax-muon")
+            for change, mistake in [
+                (lambda _: {"nesterov": False}, "Fixed:nesterov"),
+                (lambda _: {"scale": "adamw"}, "Fixed:scale"),
+                (other_momentum, "WrongMomentum"),
+            ]
+        ),
+        ("pytorch-optimizer-soap", other_momentum, "WrongMomentum"),
+    ],
+)
+def test_a_peer_with_a_wrong_setting_is_rightly_named(name, change, mistake):
+    report = check_port(misread(name, change), patterns=["*/trajectory/*", "*/pairwise/*"])
+    assert [found.mistake for found in report.diagnoses] == [mistake]
+
+
+@pytest.mark.parametrize(
+    ("name", "convention", "declaration"),
+    [
+        ("torch-muon", "norm_eps_clamped", '"norm_eps_clamped": 1e-7'),
+        ("optax-muon", "split_bias_correction", '"split_bias_correction": true'),
+        ("pytorch-optimizer-soap", "decay_after_step", '"decay_after_step": true'),
+    ],
+)
+def test_an_undeclared_convention_fails_with_the_line_to_add(name, convention, declaration):
+    port = peers.open_peer(name)
+    claims = port.capabilities()
+    rest = {other: value for other, value in claims.conventions.items() if other != convention}
+    port.capabilities = lambda: replace(claims, conventions=rest)
+    (found,) = check_port(port, patterns=["*/trajectory/*", "*/pairwise/*", "*/faint/*"]).diagnoses
+    assert declaration in found.explanation
 
 
 def test_torch_optimizer_fails_on_its_exponent(capsys):

@@ -63,14 +63,7 @@ def test_the_guides_port_passes_and_its_slip_is_diagnosed(tmp_path, capsys):
 def test_the_guides_test_file_passes(run_pytest):
     status, text = run_pytest(guide_block("TorchPort("))
     assert status == 0, text
-    assert re.search(r"\d\d+ passed, \d+ skipped, 2 xfailed", text)
-    assert "not covered: algorithm adamw_shampoo" in text
-
-
-def test_the_guides_recording_replays(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(guide_block("with record("), {})
-    assert main(["replay", "run.npz"]) == 0
+    assert re.search(r"\d\d+ passed, 2 xfailed", text)
 
 
 def test_a_failure_says_where_and_why(run_pytest):
@@ -89,10 +82,14 @@ def test_an_expected_failure_that_passes_is_a_failure(run_pytest):
     assert "XFAIL" in text
 
 
-def test_a_port_that_covers_nothing_fails(run_pytest):
-    status, text = run_pytest(plain_sgd({"champoo": None}))
+@pytest.mark.parametrize(
+    ("algorithms", "cause"),
+    [({"shampoo": []}, "no case was checked"), ({"champoo": None}, "Did you mean 'shampoo'?")],
+)
+def test_a_port_that_covers_nothing_fails(run_pytest, algorithms, cause):
+    status, text = run_pytest(plain_sgd(algorithms))
     assert status == 1
-    assert "no case was checked" in text
+    assert cause in text
 
 
 def test_an_expected_failure_must_name_a_case():

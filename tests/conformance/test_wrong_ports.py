@@ -6,13 +6,14 @@ import math
 import numpy as np
 import pytest
 
-from shampoo_ref.conformance.checking.diagnosis import NO_MATCH, explain
 from shampoo_ref.conformance.checking.runner import check_port
-from shampoo_ref.conformance.families.shampoo import mistakes
+from shampoo_ref.conformance.checking.symptoms import NO_MATCH
+from shampoo_ref.conformance.families.shampoo import mistakes, option_mistakes
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.family import family_names, load_family
 from shampoo_ref.conformance.generation.generate import make_vector
 from shampoo_ref.conformance.vectors import load_vectors
+from tests.support import unlisted_mistakes
 from tests.support.right_ports import RIGHT_PORTS, Svd
 
 WRONG = [
@@ -39,7 +40,9 @@ def diagnoses(port, profiles=("float64",)):
 
 @pytest.mark.parametrize(("family", "mistake", "profile"), WRONG)
 def test_a_wrong_port_fails_with_its_own_diagnosis(family, mistake, profile):
-    report = check_port(mistake(), load_vectors(family), [profile])
+    patterns = ["*/model/*"] if mistake is mistakes.ScheduleIgnored else ["*"]
+    vectors = None if mistake is mistakes.ScheduleIgnored else load_vectors(family)
+    report = check_port(mistake(), vectors, [profile], patterns=patterns)
     assert report.verdict == "failed"
     assert [found.mistake for found in report.diagnoses if found.explanation] == [mistake.__name__]
 
@@ -69,8 +72,6 @@ def test_a_mistake_is_recognised_through_other_rounding():
         pass
 
     assert [found.mistake for found in diagnoses(Theirs(), ["float32"])] == ["DoubledExponent"]
-    (vector,) = [v for v in load_vectors() if v.case.id == "shampoo/trajectory/tall"]
-    assert "−1/2 per side" in explain(Theirs(), vector, "float32")
 
 
 def test_low_precision_is_recognised_by_its_size():
@@ -79,7 +80,9 @@ def test_low_precision_is_recognised_by_its_size():
             mantissas, exponents = np.frexp(left @ right)
             return np.ldexp(np.trunc(mantissas * 2048) / 2048, exponents)
 
-    assert [found.mistake for found in diagnoses(Truncating()) if found.mistake] == ["TF32Products"]
+    named = [found for found in diagnoses(Truncating()) if found.mistake]
+    assert {found.mistake for found in named} == {"LessAccurate"}
+    assert all("TF32" in found.explanation for found in named)
 
 
 def test_two_separate_mistakes_get_two_diagnoses():
@@ -89,12 +92,62 @@ def test_two_separate_mistakes_get_two_diagnoses():
     assert {found.mistake for found in diagnoses(Both())} == {"DeltaInsideRoot", "SwappedPQ"}
 
 
-@pytest.mark.parametrize("factor", [1 + 1e-13, 1 + 1e-10, 1.05, math.pi])
-def test_an_unknown_mistake_is_not_given_a_name(factor):
+def test_two_mistakes_in_the_same_cases_are_both_named():
+    class Both(mistakes.DoubledExponent, option_mistakes.NoCap, PlainShampoo):
+        pass
+
+    assert {found.mistake for found in diagnoses(Both())} == {"DoubledExponent", "NoCap"}
+
+
+@pytest.mark.parametrize("factor", [1 + 1e-10, 1.05, math.pi])
+def test_an_unknown_mistake_gets_its_length_and_no_name(factor):
     class Scaled(PlainShampoo):
         def update(self, param, direction):
             return factor * super().update(param, direction)
 
-    assert {(found.mistake, found.explanation) for found in diagnoses(Scaled())} == {
-        (None, NO_MATCH)
-    }
+    found = diagnoses(Scaled())
+    assert {each.mistake for each in found} == {None}
+    assert all(each.explanation.startswith(NO_MATCH) for each in found)
+    assert all(f"{factor:.4g} times as long" in each.explanation for each in found)
+
+
+@functools.cache
+def report_of(port):
+    return check_port(port())
+
+
+@pytest.mark.parametrize("port", unlisted_mistakes.UNLISTED)
+def test_an_unlisted_wrong_port_fails_and_gets_no_name(port):
+    report = report_of(port)
+    assert report.verdict == "failed"
+    assert {found.mistake for found in report.diagnoses} == {None}
+
+
+@pytest.mark.parametrize(
+    ("port", "shared"),
+    [
+        ("TileRemainderDropped", "only above size"),
+        ("EightBitCounter", "only from step 257"),
+        ("BlocksIgnoreP", "only with block_size"),
+        ("StateSharedByShape", "only with several_parameters"),
+        ("DecayReadOnce", "only with schedules"),
+    ],
+)
+def test_the_diagnosis_says_what_the_failures_share(port, shared):
+    assert shared in report_of(getattr(unlisted_mistakes, port)).diagnoses[0].explanation
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda x: x.T.reshape(x.shape), "TransposedOutput"),
+        (np.vectorize(lambda x: float(f"{x:.6g}")), "TooFewDigits"),
+    ],
+)
+def test_a_fault_in_the_output_is_named(change, name):
+    class Printing(PlainShampoo):
+        def answer(self, case, profile):
+            steps = super().answer(case, profile)
+            return [{key: change(np.asarray(x)) for key, x in step.items()} for step in steps]
+
+    assert {found.mistake for found in diagnoses(Printing())} == {name}

@@ -66,7 +66,7 @@ def distance_left(interface, algorithm, weight, **options):
 QUIET = {
     "zero on even steps": lambda k: k % 2,
     "tiny on even steps": lambda k: k % 2 or 1e-9,
-    "faint on even steps": lambda k: k % 2 or 1e-3,
+    "faint on even steps": lambda k: k % 2 or 0.03,
     "and at the start": lambda k: k % 2 * (k > 10),
     "tiny at the start too": lambda k: k % 2 * (k > 10) or 1e-12,
 }

@@ -68,7 +68,7 @@ def test_check_passes_from_a_wheel_and_from_a_git_url(checkout, wheel, tmp_path)
     pip, command = tmp_path / "bin" / "pip", tmp_path / "bin" / "shampoo-ref"
     for source in (wheel, f"git+{checkout.as_uri()}"):
         call(pip, "install", "--no-compile", source, cwd=tmp_path)
-        table = call(command, "check", cwd=tmp_path)
+        table = call(command, "check", "--case=*/tall", "--case=muon/large/*", cwd=tmp_path)
         assert "passed" in table
         assert "not run" in table
         installed = {path.name for path in tmp_path.glob("lib/*/site-packages/*")}

@@ -1,4 +1,4 @@
-"""Check implementations against the oracle's vectors.
+"""Check implementations against the oracle, on stored and generated cases.
 
 With no option it checks every backend that can run here, and lists the others as not run. The exit
 status is 0 only if something passed, nothing failed, and all that was asked for did run.
@@ -8,16 +8,24 @@ import argparse
 import contextlib
 import fnmatch
 import functools
+import math
+import random
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import shampoo_ref
 from shampoo_ref.conformance.checking.results import PortReport, Report
-from shampoo_ref.conformance.model import PROFILES, Vector
+from shampoo_ref.conformance.model import ALL_PROFILES, FORMAT_VERSION, Vector, VectorFile
 from shampoo_ref.conformance.port import Port, PortError, Unavailable
 from shampoo_ref.conformance.ports import backends, peers
+from shampoo_ref.conformance.ports.pooled import pooled_jax
 from shampoo_ref.conformance.ports.protocol import DEFAULT_TIMEOUT, SubprocessPort
+
+T = TypeVar("T")
+_LOG_SECONDS = 15
 
 Opener = contextlib.AbstractContextManager[Port]
 
@@ -34,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     how = parser.add_argument_group("how")
     how.add_argument("--device", help="the backends' device, such as cuda or cuda:1")
     how.add_argument("--solver", choices=backends.SOLVERS, help="the backends' root solver")
-    how.add_argument("--profile", action="append", choices=PROFILES, help="only this profile")
+    how.add_argument("--profile", action="append", choices=ALL_PROFILES, help="only this profile")
     how.add_argument(
         "--case", action="append", metavar="PATTERN", help="only ids such as '*/step/*'"
     )
@@ -44,6 +52,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_TIMEOUT,
         metavar="SECONDS",
         help="the limit for each reply of a --port (default: %(default)g)",
+    )
+
+    how.add_argument("--vectors", type=Path, metavar="FILE", help="only the vectors in this file")
+
+    fresh = parser.add_argument_group("fresh cases, after the usual ones have passed")
+    fresh.add_argument("--seed", type=int, metavar="N", help="draw them from this seed")
+    fresh.add_argument(
+        "--budget", type=float, metavar="SECONDS", help="for this long (default: 60)"
     )
 
     reports = parser.add_argument_group("reports")
@@ -61,7 +77,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         _check_arguments(arguments)
-        vectors, targets = _select(arguments.case), list(_targets(arguments))
+        vectors, targets = _read(arguments.vectors), list(_targets(arguments))
+        _check_patterns(arguments.case or [], vectors)
     except ValueError as error:
         arguments.refuse(str(error))
     # A peer may print, and standard output is the report's.
@@ -86,6 +103,8 @@ def _names_a_target(arguments: argparse.Namespace) -> bool:
 def _check_arguments(arguments: argparse.Namespace) -> None:
     if arguments.world_size is not None and arguments.world_size < 1:
         raise ValueError(f"--world-size must be at least 1; got {arguments.world_size}")
+    if arguments.budget is not None and not 0 <= arguments.budget < math.inf:
+        raise ValueError(f"--budget must be a number of seconds; got {arguments.budget}")
     has_backends = arguments.backend or not _names_a_target(arguments)
     if (arguments.device or arguments.solver) and not has_backends:
         raise ValueError("--device and --solver apply only to --backend")
@@ -96,29 +115,50 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
             raise ValueError(f"cannot write the report {file}: its folder does not exist")
 
 
-def _select(patterns: list[str] | None) -> list[Vector]:
+def _read(path: Path | None) -> list[Vector] | None:
+    from shampoo_ref.conformance.vectors import read_file
+
+    return read_file(path).vectors if path else None
+
+
+def _check_patterns(patterns: list[str], vectors: list[Vector] | None) -> None:
+    """Which cases are generated depends on the port, so a pattern for those is let through."""
+    from shampoo_ref.conformance.generation.design import KINDS
     from shampoo_ref.conformance.vectors import load_vectors
 
-    vectors = load_vectors()
-    ids = [vector.case.id for vector in vectors]
-    chosen = set()
-    for pattern in patterns or ["*"]:
-        if not (matches := fnmatch.filter(ids, pattern)):
+    ids = [vector.case.id for vector in vectors or load_vectors()]
+    for pattern in patterns:
+        if not fnmatch.filter(ids, pattern) and (vectors or not any(k in pattern for k in KINDS)):
             raise ValueError(f"no case matches {pattern!r}. Ids look like shampoo/trajectory/tall")
-        chosen.update(matches)
-    return [vector for vector in vectors if vector.case.id in chosen]
 
 
 def _targets(arguments: argparse.Namespace) -> Iterator[tuple[str, Opener]]:
     for name in dict.fromkeys(arguments.backend) if _names_a_target(arguments) else backends.NAMES:
         port = backends.open_backend(name, arguments.device, arguments.solver)
-        yield name, contextlib.nullcontext(port)
+        is_long = not (arguments.case or arguments.vectors or arguments.device)
+        yield (
+            name,
+            _pooled(port, arguments.solver)
+            if name == "jax" and is_long
+            else contextlib.nullcontext(port),
+        )
     if arguments.world_size:
         yield f"torch, {arguments.world_size} processes", _sharded(arguments.world_size)
     for name in dict.fromkeys(arguments.peer):
         yield name, contextlib.nullcontext(peers.open_peer(name))
     for command in arguments.port:
         yield command, SubprocessPort(command, arguments.timeout)
+
+
+@contextlib.contextmanager
+def _pooled(port: Port, solver: str | None) -> Iterator[Port]:
+    port.capabilities()  # It raises if JAX is missing.
+    import jax
+
+    with (
+        pooled_jax(solver) if jax.default_backend() == "cpu" else contextlib.nullcontext(port) as it
+    ):
+        yield it
 
 
 @contextlib.contextmanager
@@ -131,7 +171,7 @@ def _sharded(world_size: int) -> Iterator[Port]:
 
 
 def _check(
-    name: str, opener: Opener, vectors: list[Vector], arguments: argparse.Namespace
+    name: str, opener: Opener, vectors: list[Vector] | None, arguments: argparse.Namespace
 ) -> PortReport:
     from rich.console import Console
     from rich.markup import escape
@@ -147,16 +187,59 @@ def _check(
         description=escape(name),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
     )
-    profiles = [profile for profile in PROFILES if profile in (arguments.profile or PROFILES)]
+    profiles = arguments.profile or ALL_PROFILES
+    draws = arguments.seed is not None or arguments.budget is not None
+    chosen: dict[str, Any] = {
+        "patterns": arguments.case or ["*"],
+        "more": functools.partial(_draw, arguments) if draws else None,
+    }
     try:
         with opener as port:
-            return check_port(port, vectors, profiles, name=name, track=bar)
+            return check_port(
+                port,
+                vectors,
+                profiles,
+                name=name,
+                track=bar if console.is_terminal else _in_a_log,
+                **chosen,
+            )
     except Unavailable as reason:
         return PortReport(name=name, verdict="not run", message=str(reason))
     except PortError as error:
         return PortReport(name=name, verdict="failed", message=str(error))
+
+
+def _in_a_log(jobs: Sequence[T]) -> Iterator[T]:
+    due = time.monotonic() + _LOG_SECONDS
+    for done, job in enumerate(jobs):
+        if time.monotonic() > due:
+            print(f"  {done} of {len(jobs)} cases", file=sys.stderr, flush=True)
+            due = time.monotonic() + _LOG_SECONDS
+        yield job
+
+
+def _draw(arguments: argparse.Namespace, port: Port) -> list[Any]:
+    """Fresh cases. A failure is saved in the current folder."""
+    from shampoo_ref.conformance.checking.fuzzing import fuzz
+    from shampoo_ref.conformance.vectors import encode
+
+    seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
+    seconds = 60 if arguments.budget is None else arguments.budget
+    print(f"Drawing cases from seed {seed} for {seconds:g} s", file=sys.stderr, flush=True)
+    trials = list(fuzz(port, seed, seconds, arguments.profile or ALL_PROFILES))
+    for trial in trials:
+        if trial.result.verdict == "failed":
+            path = Path(f"failure-{trial.result.id.rpartition('/')[2]}.json")
+            file = VectorFile(
+                version=FORMAT_VERSION, family="fresh", credit="", vectors=[trial.vector]
+            )
+            try:
+                path.write_bytes(encode(file))
+                print(f"Saved the smallest failure. Run it with --vectors {path}", file=sys.stderr)
+            except OSError as error:
+                print(f"Cannot save the failure: {error}", file=sys.stderr)
+    return trials
 
 
 def _write(report: Report, arguments: argparse.Namespace) -> None:

@@ -8,20 +8,22 @@ import sys
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help="by default, every family")
+    parser.add_argument(
+        "families", nargs="*", metavar="FAMILY", help="by default, every family, and 'generated'"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     from shampoo_ref.conformance.family import family_names
     from shampoo_ref.conformance.generation.generate import UnfitCase
 
-    if unknown := set(arguments.families) - set(family_names()):
-        known = ", ".join(family_names())
+    if unknown := set(arguments.families) - set(names := [*family_names(), "generated"]):
+        known = ", ".join(names)
         print(f"There is no family {min(unknown)!r}. There are: {known}", file=sys.stderr)
         return 2
     try:
-        for name in arguments.families or family_names():
-            _regenerate(name)
+        for name in arguments.families or names:
+            _refit() if name == "generated" else _regenerate(name)
     except (UnfitCase, ModuleNotFoundError) as error:
         print(error, file=sys.stderr)
         return 1
@@ -34,11 +36,40 @@ def _regenerate(name: str) -> None:
     from shampoo_ref.conformance import vectors
     from shampoo_ref.conformance.family import load_family
     from shampoo_ref.conformance.generation.generate import make_vector
-    from shampoo_ref.conformance.model import FORMAT_VERSION, VectorFile
+    from shampoo_ref.conformance.model import VectorFile
 
     family, path = load_family(name), vectors.path_of(name)
     drafts = track(list(family.cases(0)), name, transient=True)
     made = [make_vector(family, draft) for draft in drafts]
-    file = VectorFile(version=FORMAT_VERSION, family=name, credit=family.credit, vectors=made)
+    file = VectorFile(version=1, family=name, credit=family.credit, vectors=made)
     path.write_bytes(vectors.encode(file))
     print(f"{path}: {len(made)} vectors, {path.stat().st_size / 1000:.0f} kB")
+
+
+def _refit() -> None:
+    """Store the tolerances of the large and long cases, for ports with every option or few."""
+    import msgspec
+    from rich.progress import track
+
+    from shampoo_ref.conformance.generation.design import recipes
+    from shampoo_ref.conformance.generation.levels import ALWAYS_GIVEN
+    from shampoo_ref.conformance.generation.recipes import FITS, fit
+    from shampoo_ref.conformance.generation.suite import EVERYTHING
+
+    lists = [None, [*ALWAYS_GIVEN], [*ALWAYS_GIVEN, "weight_decay"]]
+    costly = {
+        recipe.id: recipe
+        for options in lists
+        for profiles in (["float64", "float32"], ["float64"], ["float32"])
+        for recipe in recipes(
+            msgspec.structs.replace(
+                EVERYTHING,
+                algorithms=dict.fromkeys(EVERYTHING.algorithms, options),
+                profiles=profiles,
+            )
+        )
+        if recipe.kind in ("large", "long")
+    }
+    fits = {name: fit(costly[name], EVERYTHING) for name in track(sorted(costly), transient=True)}
+    FITS.write_bytes(msgspec.json.encode(fits).replace(b',"', b',\n"') + b"\n")
+    print(f"{FITS}: {len(fits)} tolerances")

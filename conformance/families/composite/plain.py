@@ -16,7 +16,7 @@ Metric = tuple[Floats, Floats]  # H's eigenvalues and eigenvectors.
 
 
 class PlainComposite(PlainShampoo):
-    algorithms: ClassVar[tuple[str, ...]] = ("full_matrix_adagrad",)
+    algorithms: ClassVar[dict[str, list[str] | None]] = {"full_matrix_adagrad": None}
 
     def step(self, param: Floats, grad: Floats) -> Floats:
         target = param + super().step(param, grad)

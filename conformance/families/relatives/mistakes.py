@@ -52,15 +52,7 @@ class KlFourthRoots(PlainRelatives):
     """KL-Shampoo with exponents −1/4; expected −1/2."""
 
     def kl_root(self, factor: Floats, exponent: float) -> Floats:
-        return super().kl_root(factor, 0.25)
-
-
-class MuonEpsInNorm(PlainRelatives):
-    """Muon dividing by ‖N‖ + 1e-7, which shrinks the step of small gradients; expected ‖N‖
-    itself, down to 1e-16."""
-
-    def unit(self, matrix: Floats) -> Floats:
-        return matrix / (self.norm(matrix) + 1e-7)
+        return super().kl_root(factor, exponent if "exponents" in self.options else 0.25)
 
 
 class MuonWithoutFloor(PlainRelatives):

@@ -30,10 +30,13 @@ class PlainRelatives(PlainPort):
         return self.theta * momentum + (1 - self.theta) * grad if nesterov else momentum
 
     def adamw(self, grad: Floats) -> Any:
-        eps = self.options.get("graft_eps", 1e-8) if self.algorithm == "kl_shampoo" else self.eps
-        mean = self.average("momentum", grad, self.theta) / (1 - self.theta**self.k)
+        is_kl = self.algorithm == "kl_shampoo"
+        nesterov = is_kl and self.options.get("nesterov", False)
+        mean = self.signal(grad, nesterov) / (1 - self.theta ** (self.k + nesterov))
+        if is_kl:
+            return self.grafted("adam", grad, mean)
         squares = self.average("squares", grad**2, self.beta) / (1 - self.beta**self.k)
-        return mean / (np.sqrt(squares) + eps)
+        return mean / (np.sqrt(squares) + self.eps)
 
     def multiply(self, tensor: Floats, matrices: dict[int, Floats]) -> Floats:
         for axis, matrix in matrices.items():
@@ -117,16 +120,20 @@ class PlainRelatives(PlainPort):
             name, weight = f"factor{axis}", (1 - self.beta) / self.fibres(grad, axis)
             whitened = self.whiten(grad, but=axis)
             self.state[name] = self.gram_update(self.state[name], whitened, axis, self.beta, weight)
-        refreshes = self.k <= every or self.k % every == 0
-        for axis in range(grad.ndim * refreshes):
-            self.state[f"root{axis}"] = self.kl_root(self.state[f"factor{axis}"], 0.5)
+        given = self.options.get("exponents", 0.5)
+        powers = list(enumerate(given if isinstance(given, list) else [given] * grad.ndim))
+        for axis, exponent in powers if self.refreshes() else ():
+            self.state[f"root{axis}"] = self.kl_root(self.state[f"factor{axis}"], exponent)
         signal = self.signal(grad, nesterov)
         if self.options.get("bias_correction"):
             signal = signal / (1 - self.theta ** (self.k + nesterov))
         direction = self.whiten(signal, but=None)
-        gains = (self.least_gain(self.state[f"factor{i}"], 0.5, self.eps) for i in range(grad.ndim))
+        if method := self.options.get("graft"):
+            grafted = self.grafted(method, grad, signal)
+            return self.graft(direction, grafted) if self.has_started() else grafted
+        gains = (self.least_gain(self.state[f"factor{i}"], e, self.eps) for i, e in powers)
         shortest = self.norm(signal) * math.prod(gains)
-        return self.capped(direction, refreshes, shortest) if every > 1 else direction
+        return self.capped(direction, self.refreshes(), shortest) if every > 1 else direction
 
     def first_factor(self, identity: Floats) -> Floats:
         return identity
@@ -161,5 +168,10 @@ class PlainRelatives(PlainPort):
         return matrix / max(self.norm(matrix), 1e-16)
 
     def gain(self, m: int, n: int) -> float:
-        squares = {"rows": max(1, m / n), "columns": max(1, n / m), "adamw": max(m, n) / 25}
+        squares = {
+            None: 1,
+            "rows": max(1, m / n),
+            "columns": max(1, n / m),
+            "adamw": max(m, n) / 25,
+        }
         return math.sqrt(squares[self.options.get("scale", "rows")])

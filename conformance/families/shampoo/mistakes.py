@@ -29,11 +29,6 @@ class ChainedFactors(PlainShampoo):
         return signal
 
 
-class DoubledExponentAndChainedFactors(DoubledExponent, ChainedFactors):
-    """exponent −1/r (−1/2 per side), with R built from the already preconditioned gradient;
-    expected exponent −1/2r (−1/4 per side), and the raw gradient."""
-
-
 class QuarterForEveryOrder(PlainShampoo):
     """exponent −1/4 for arrays of every order; expected −1/2r for r axes."""
 
@@ -196,13 +191,6 @@ class EpsAsFloor(PlainShampoo):
         return np.asarray(np.maximum(values, ridge) ** -exponent)
 
 
-class RelativeEps(PlainShampoo):
-    """ε scaled by the factor's largest eigenvalue; expected an absolute ε."""
-
-    def power(self, values: Floats, exponent: float, ridge: float) -> Floats:
-        return super().power(values, exponent, ridge * (float(values.max()) or 1))
-
-
 class ElementwiseRoot(PlainShampoo):
     """a power of each entry of the factor; expected a power of the matrix."""
 
@@ -259,13 +247,6 @@ class DecayWithoutLr(PlainShampoo):
         return super().update(param / self.lr, direction)
 
 
-class DecayAfterStep(PlainShampoo):
-    """weight decay of the new parameter, (1−λη)(X − ηU); expected (1−λη)X − ηU."""
-
-    def update(self, param: Floats, direction: Floats) -> Floats:
-        return super().update(param - self.lr * direction, direction)
-
-
 class Ascent(PlainShampoo):
     """the update with its sign reversed; expected the new parameter minus the old."""
 
@@ -299,13 +280,23 @@ class LowRankCutoff(PlainShampoo):
         return 4 * self.u * self.norm(factor)
 
 
+# Protocol 2
+
+
+class ScheduleIgnored(PlainShampoo):
+    """options read once, when the optimizer is built; expected each step's value."""
+
+    wrong_in = ("float64",)
+
+    def follow(self, scheduled: dict[str, Any]) -> None:
+        pass
+
+
 # Precision
 
 
 class TF32Products(PlainShampoo):
     """products rounded to about 10 bits, as in TF32 or float16; expected full precision."""
-
-    rounding_only = True
 
     def matmul(self, left: Floats, right: Floats) -> Floats:
         parts = map(np.frexp, (left, right))
@@ -315,7 +306,6 @@ class TF32Products(PlainShampoo):
 class Float32State(PlainShampoo):
     """float32 arithmetic; expected float64 state in this profile."""
 
-    rounding_only = True
     wrong_in = ("float64",)
 
     def state_dtype(self, profile: Profile) -> np.dtype[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.conformance.generation.drafts import Draft, Drafter
+from shampoo_ref.conformance.generation.drafts import Draft, Drafter, single
 from shampoo_ref.conformance.model import Floats
 
 TALL = (5, 3)
@@ -118,6 +118,9 @@ def _refresh(d: Drafter) -> Iterator[Draft]:
     zero = np.zeros(TALL)  # Rounding a parameter would hide the tiny update.
     options: dict[str, Any] = {"refresh_every": 2, "betas": (0.0, 0.875), "param": zero}
     yield d.trajectory("quiet-refresh", about, gradients=quiet, **options)
+    about = "Step 4 is just not quiet, and step 6 just is."
+    steady = np.eye(*TALL) * np.reshape([1, 1, 1, 2.0**-3.5, 1, 2.0**-7.5, 1], (-1, 1, 1))
+    yield d.trajectory("quiet-threshold", about, gradients=single(steady), **options)
     about = "The first gradient comes on step 4, between refreshes, and raises a cap of zero."
     late = _scaled(d, "late", [0, 0, 0, 1, 1])
     options = {"refresh_every": 3, "bias_correction": True, "max_dim": 4}

@@ -9,10 +9,11 @@ from shampoo_ref.conformance.ports.plain import PlainPort
 
 
 class PlainShampoo(PlainPort):
-    algorithms: ClassVar[tuple[str, ...]] = (
-        *("gram_update", "inverse_root", "mode_product"),
-        *("adamw_shampoo", "shampoo", "full_matrix_adagrad"),
-    )
+    algorithms: ClassVar[dict[str, list[str] | None]] = {
+        **dict.fromkeys(["gram_update", "inverse_root", "mode_product"]),
+        **dict.fromkeys(["adamw_shampoo", "shampoo"]),
+        "full_matrix_adagrad": ["lr", "delta", "weight_decay", "merge", "block_size"],
+    }
 
     def step(self, param: Floats, grad: Floats) -> Floats:
         if self.algorithm == "full_matrix_adagrad":
@@ -123,15 +124,6 @@ class PlainShampoo(PlainPort):
             self.state[f"root{axis}"] = self.root(factor, exponent)
         return self.state.setdefault(f"root{axis}", np.zeros_like(factor))
 
-    def refreshes(self) -> bool:
-        every, start = self.options.get("refresh_every", 1), self.options.get("start_step")
-        if start:
-            return bool(self.k == start or (self.k > start and self.k % every == 0))
-        return bool(self.k <= every or self.k % every == 0)
-
-    def has_started(self) -> bool:
-        return bool(self.k >= self.options.get("start_step", 1))
-
     def cap(self, direction: Floats, signal: Floats) -> Floats:
         shortest = self.norm(signal)
         for axis, exponent in enumerate(self.exponents(signal.ndim)):
@@ -141,28 +133,8 @@ class PlainShampoo(PlainPort):
 
     # Grafting
 
-    def graft(self, direction: Floats, grafted: Floats) -> Floats:
-        return self.with_norm(direction, self.norm(grafted))
-
     def diagonal(self, grad: Floats, signal: Floats) -> Floats:
         return self.grafted("adam", grad, signal)
-
-    def graft_beta(self) -> float:
-        return float(self.options.get("graft_beta", self.betas()[1] if self.averages else 0.999))
-
-    def grafted(self, method: str, grad: Floats, signal: Floats) -> Floats:
-        if method == "sgd":
-            return signal
-        keep, weight = (1, 1) if method == "adagrad" else (self.graft_beta(), 1 - self.graft_beta())
-        squares = self.state["squares"] = keep * self.state.get("squares", 0) + weight * grad**2
-        corrected = squares / self.squares_correction(method)
-        return signal / self.denominator(corrected, self.options.get("graft_eps", 1e-8))
-
-    def squares_correction(self, method: str) -> float:
-        return 1 - self.graft_beta() ** self.k if method == "adam" else 1
-
-    def denominator(self, squares: Floats, eps: float) -> Floats:
-        return np.asarray(np.sqrt(squares) + eps)
 
     # Full-matrix AdaGrad
 

@@ -23,7 +23,7 @@ def open_backend(name: str, device: str | None = None, solver: str | None = None
 class _Backend(Port):
     def __init__(self, name: str, device: str | None, solver: str | None) -> None:
         self.name, self.device, self.solver = name, device, solver
-        self.concurrent = name == "jax"  # Its time goes on compiling, which releases the GIL.
+        self.threads = 2 if name == "jax" else 1  # Compiling releases the GIL.
 
     @functools.cached_property
     def _port(self) -> Port:

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,17 +11,20 @@ import numpy as np
 from shampoo_ref import Checkpoint, methods
 from shampoo_ref.backend import Backend
 from shampoo_ref.conformance.model import (
-    PARAM_DTYPE,
+    FEATURES,
     PROFILES,
     RULES,
     STATE_DTYPE,
     TIERS,
     Case,
+    Feature,
     Floats,
+    Option,
     Outputs,
     Profile,
 )
 from shampoo_ref.conformance.port import Capabilities, Port
+from shampoo_ref.conformance.ports.driving import Stepper, drive
 from shampoo_ref.linalg import factors, solver_choice
 
 PRIMITIVES = ("gram_update", "inverse_root", "mode_product")
@@ -33,9 +36,9 @@ METHODS: dict[str, type[methods.Method]] = {
 
 
 class Run(NamedTuple):
-    """An optimizer at work on one parameter. `step` takes a gradient, and returns the update."""
+    """An optimizer at work on some parameters."""
 
-    step: Callable[[Floats], Floats]
+    step: Stepper
     checkpoint: Callable[[], Checkpoint]
     restore: Callable[[Checkpoint], None]
 
@@ -46,6 +49,7 @@ class BackendPort(Port):
     name: ClassVar[str]
     version: ClassVar[str]
     backend: ClassVar[Backend]
+    features: ClassVar[tuple[Feature, ...]] = FEATURES
 
     def __init__(self, device: str | None = None, solver: str | None = None) -> None:
         self.device = self.find_device(device)
@@ -57,6 +61,8 @@ class BackendPort(Port):
             tiers=list(TIERS),
             profiles=list(PROFILES),
             rules=list(RULES),
+            protocol=2,
+            features=list(self.features),
         )
 
     @abc.abstractmethod
@@ -64,7 +70,7 @@ class BackendPort(Port):
 
     @abc.abstractmethod
     def start(
-        self, method: type[methods.Method], param: Floats, options: dict[str, Any]
+        self, method: type[methods.Method], params: dict[str, Floats], options: dict[str, Any]
     ) -> Run: ...
 
     def scope(self, profile: Profile) -> contextlib.AbstractContextManager[Any]:
@@ -88,19 +94,23 @@ class BackendPort(Port):
             return self._train(case, profile)
 
     def _train(self, case: Case, profile: Profile) -> Outputs:
-        method, dtype = METHODS[case.algorithm], PARAM_DTYPE[profile]
-        options = {**case.options, "state_dtype": STATE_DTYPE[profile]}
-        if "solver" in method.declarations():
-            options |= self.solver
-        run = self.start(method, case.start(dtype), options)
-        if case.state:
-            ((name, fresh),) = run.checkpoint().parameters.items()
-            state = {entry: a.numpy(STATE_DTYPE[profile])[None] for entry, a in case.state.items()}
-            given = fresh._replace(steps=case.steps_taken, regions=(state,))
-            run.restore(Checkpoint({name: given}))
-        outputs = [{"update": run.step(gradient.numpy(dtype))} for gradient in case.gradients]
+        method, dtype, runs = METHODS[case.algorithm], STATE_DTYPE[profile], []
+        solver = self.solver if "solver" in method.declarations() else {}
+
+        def start(params: dict[str, Floats], case: Case) -> Stepper:
+            runs.append(
+                run := self.start(method, params, case.options | {"state_dtype": dtype} | solver)
+            )
+            if case.state:
+                ((name, fresh),) = run.checkpoint().parameters.items()
+                state = {entry: array.numpy(dtype)[None] for entry, array in case.state.items()}
+                given = fresh._replace(steps=case.steps_taken, regions=(state,))
+                run.restore(Checkpoint({name: given}))
+            return run.step
+
+        outputs = drive(case, profile, start)
         if case.tier == "step":
-            (saved,) = run.checkpoint().parameters.values()
+            (saved,) = runs[0].checkpoint().parameters.values()
             outputs[0] |= {entry: blocks[0] for entry, blocks in saved.regions[0].items()}
         return outputs
 
@@ -126,12 +136,19 @@ class BackendPort(Port):
     def mode_product(self, tensor: Any, matrix: Any, axis: int) -> Any:
         return factors.mode_product(self.backend, tensor, matrix, axis)
 
-    def watch(self, param: Any, move: Callable[[Any], Any]) -> Callable[[Floats], Floats]:
-        """A `Run.step`, from a function that takes a gradient and changes `param` in place."""
+    def tensors(self, arrays: Mapping[str, Floats | None]) -> dict[str, Any]:
+        return {name: None if x is None else self.tensor(x) for name, x in arrays.items()}
 
-        def step(gradient: Floats) -> Floats:
-            before = self.numpy(param).astype(np.float64)
-            move(self.tensor(gradient))
-            return np.asarray(self.numpy(param) - before)
+    def watch(
+        self, params: dict[str, Any], move: Callable[[Any, dict[str, Option]], Any]
+    ) -> Stepper:
+        """A `Run.step`, from a function that takes gradients and options, and changes `params`."""
+
+        def step(
+            grads: dict[str, Floats | None], scheduled: dict[str, Option]
+        ) -> dict[str, Floats]:
+            before = {name: self.numpy(param).astype(np.float64) for name, param in params.items()}
+            move(self.tensors(grads), scheduled)
+            return {name: np.asarray(self.numpy(params[name]) - before[name]) for name in params}
 
         return step

@@ -12,12 +12,13 @@ from shampoo_ref.adapters.jax.backend import JaxBackend
 from shampoo_ref.conformance.model import PARAM_DTYPE, Floats, Profile
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
-from shampoo_ref.conformance.ports.backends.pure import pure_run
+from shampoo_ref.conformance.ports.backends.pure import PureRun
 from shampoo_ref.methods import Method
 
 
 class JaxPort(BackendPort):
     name, version, backend = "jax", jax.__version__, JaxBackend()
+    features = ("several_parameters", "own_options", "schedules")  # None is a tree's structure.
 
     def find_device(self, name: str | None) -> Any:
         platform, _, index = (name or "").partition(":")
@@ -38,20 +39,30 @@ class JaxPort(BackendPort):
         with jax.default_matmul_precision("highest"):
             return jax.jit(primitive)(**stacks)
 
-    def start(self, method: type[Method], param: Floats, options: dict[str, Any]) -> Run:
+    def start(
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+    ) -> Run:
+        unscheduled = self._transformation(method, options)
+        run = PureRun(unscheduled, self.tensors(params))
+
+        def step(grads: dict[str, Any], scheduled: dict[str, Any]) -> dict[str, Floats]:
+            now = self._transformation(method, options | scheduled) if scheduled else unscheduled
+            updates, run.state = now.update(self.tensors(grads), run.state, run.params)
+            on_host = {name: self.numpy(update) for name, update in updates.items()}
+            # Adding on the host saves compiling the sum for every shape.
+            run.params = self.tensors(
+                {n: self.numpy(run.params[n]) + x for n, x in on_host.items()}
+            )
+            return on_host
+
+        return Run(step, run.checkpoint, run.restore)
+
+    def _transformation(self, method: type[Method], options: dict[str, Any]) -> Any:
         spelled = options | self._traced(method.create(**options))
         spelled["learning_rate"] = spelled.pop("lr")
         if "betas" in spelled:
             spelled["b1"], spelled["b2"] = spelled.pop("betas")
-        transformation = getattr(adapter, method.function_name())(**spelled)
-
-        def advance(old: Any, gradient: Floats, state: Any) -> tuple[Floats, Any, Any]:
-            update, state = transformation.update(self.tensor(gradient), state, old)
-            on_host = self.numpy(update)
-            # Adding on the host saves compiling the sum for every shape.
-            return on_host, self.tensor(self.numpy(old) + on_host), state
-
-        return pure_run(transformation, self.tensor(param), advance)
+        return getattr(adapter, method.function_name())(**spelled)
 
     def _traced(self, method: Method) -> dict[str, Any]:
         """The options that can be arrays, so that cases which differ in them compile once."""

@@ -21,11 +21,18 @@ class NumPyPort(BackendPort):
             raise Unavailable(f"NumPy runs on the CPU only, and not on {name}")
         return "cpu"
 
-    def start(self, method: type[Method], param: Floats, options: dict[str, Any]) -> Run:
-        array = self.tensor(param)
-        optimizer = getattr(self.classes, method.__name__)([array], **options)
-        step = self.watch(array, lambda gradient: optimizer.step([gradient]))
-        return Run(step, optimizer.checkpoint, optimizer.restore)
+    def start(
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+    ) -> Run:
+        arrays = self.tensors(params)
+        optimizer = getattr(self.classes, method.__name__)(arrays, **options)
+
+        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
+            for name, value in scheduled.items():
+                setattr(optimizer, name, value)
+            optimizer.step(grads)
+
+        return Run(self.watch(arrays, move), optimizer.checkpoint, optimizer.restore)
 
 
 PORT = NumPyPort

@@ -1,26 +1,16 @@
-"""A `Run` of an optimizer that is a pair of pure functions."""
+"""The state of an optimizer that is a pair of pure functions, held for a `Run`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from shampoo_ref import Checkpoint
-from shampoo_ref.conformance.model import Floats
-from shampoo_ref.conformance.ports.backends.base import Run
-
-# From the parameter, a gradient and the state, to the update and the next parameter and state.
-Advance = Callable[[Any, Floats, Any], tuple[Floats, Any, Any]]
 
 
-def pure_run(optimizer: Any, param: Any, advance: Advance) -> Run:
-    state = optimizer.init(param)
+class PureRun:
+    def __init__(self, optimizer: Any, params: dict[str, Any]) -> None:
+        self.optimizer, self.params, self.state = optimizer, params, optimizer.init(params)
 
-    def step(gradient: Floats) -> Floats:
-        nonlocal param, state
-        update, param, state = advance(param, gradient, state)
-        return update
+    def checkpoint(self) -> Any:
+        return self.optimizer.checkpoint(self.state, self.params)
 
-    def restore(saved: Checkpoint) -> None:
-        nonlocal state
-        state = optimizer.restore(saved, param)
-
-    return Run(step, lambda: optimizer.checkpoint(state, param), restore)
+    def restore(self, saved: Checkpoint) -> None:
+        self.state = self.optimizer.restore(saved, self.params)

@@ -3,14 +3,13 @@
 from typing import Any
 
 import array_api_strict
-import numpy as np
 
 import shampoo_ref
 from shampoo_ref.backend import Backend
 from shampoo_ref.conformance.model import Floats
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
-from shampoo_ref.conformance.ports.backends.pure import pure_run
+from shampoo_ref.conformance.ports.backends.pure import PureRun
 from shampoo_ref.methods import Method
 
 
@@ -23,14 +22,21 @@ class StrictPort(BackendPort):
         except ValueError as error:
             raise Unavailable(str(error)) from None
 
-    def start(self, method: type[Method], param: Floats, options: dict[str, Any]) -> Run:
-        optimizer = getattr(shampoo_ref, method.function_name())(**options)
+    def start(
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+    ) -> Run:
+        optimizer, arrays = (
+            getattr(shampoo_ref, method.function_name())(**options),
+            self.tensors(params),
+        )
+        run = PureRun(optimizer, arrays)
 
-        def advance(old: Any, gradient: Floats, state: Any) -> tuple[Floats, Any, Any]:
-            new, state = optimizer.step(old, self.tensor(gradient), state)
-            return np.subtract(self.numpy(new), self.numpy(old), dtype=np.float64), new, state
+        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
+            stepping = optimizer.replace(**scheduled) if scheduled else optimizer
+            new, run.state = stepping.step(arrays, grads, run.state)
+            arrays.update(new)
 
-        return pure_run(optimizer, self.tensor(param), advance)
+        return Run(self.watch(arrays, move), run.checkpoint, run.restore)
 
 
 PORT = StrictPort

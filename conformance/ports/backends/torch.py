@@ -13,7 +13,7 @@ from shampoo_ref.methods import Method
 
 
 class TorchPort(BackendPort):
-    """A subclass may replace `tensor`, `numpy` and `optimizer`."""
+    """A subclass may replace `tensor` and `numpy`."""
 
     name, version, backend = "torch", str(torch.__version__), TorchBackend()
 
@@ -26,18 +26,20 @@ class TorchPort(BackendPort):
             raise Unavailable(f"Torch cannot use the device {name}: {cause}") from None
         return probe.device
 
-    def optimizer(self, algorithm_class: Any, param: torch.Tensor, options: dict[str, Any]) -> Any:
-        return algorithm_class([param], **options)
+    def start(
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+    ) -> Run:
+        tensors = {name: torch.nn.Parameter(self.tensor(param)) for name, param in params.items()}
+        optimizer = getattr(adapter, method.__name__)(list(tensors.items()), **options)
 
-    def start(self, method: type[Method], param: Floats, options: dict[str, Any]) -> Run:
-        tensor = torch.nn.Parameter(self.tensor(param))
-        optimizer = self.optimizer(getattr(adapter, method.__name__), tensor, options)
-
-        def move(gradient: torch.Tensor) -> None:
-            tensor.grad = gradient
+        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
+            optimizer.param_groups[0].update(scheduled)
+            for name, grad in grads.items():
+                tensors[name].grad = grad
             optimizer.step()
 
-        return Run(self.watch(tensor.detach(), move), optimizer.checkpoint, optimizer.restore)
+        step = self.watch({name: tensor.detach() for name, tensor in tensors.items()}, move)
+        return Run(step, optimizer.checkpoint, optimizer.restore)
 
 
 PORT = TorchPort

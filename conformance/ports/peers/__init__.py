@@ -10,6 +10,9 @@ from shampoo_ref.conformance.port import Capabilities, Port, Unavailable
 _SOURCES = {
     "pytorch-optimizer": "pip install pytorch-optimizer",
     "torch-optimizer": "pip install torch-optimizer",
+    "pytorch-optimizer-soap": "pip install pytorch-optimizer",
+    "torch-muon": "pip install 'torch>=2.9'",
+    "optax-muon": "pip install optax",
     "meta": "it is the package distributed_shampoo, of github.com/facebookresearch/optimizers",
     "google": "it is the package precondition, of github.com/google-research/precondition",
 }

@@ -1,0 +1,105 @@
+"""A port's claims: whether they mean anything, and whether the cases that ran have tested them."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
+from shampoo_ref.conformance.checking.results import Coverage
+from shampoo_ref.conformance.checking.suspects import Cause, answer, without
+from shampoo_ref.conformance.checking.trial import Trial
+from shampoo_ref.conformance.generation.levels import UNGENERATED, only_refuses, words_of
+from shampoo_ref.conformance.oracle.conventions import CONVENTIONS
+from shampoo_ref.conformance.port import Capabilities, PortError
+from shampoo_ref.conformance.ports.backends.base import METHODS, PRIMITIVES
+
+
+def refuse_unknown(claims: Capabilities) -> None:
+    """An option of another algorithm is only untested, since ports often share one list."""
+    declared = {
+        n: found for method in METHODS.values() for n, found in method.declarations().items()
+    }
+    for algorithm, options in claims.algorithms.items():
+        _require("algorithm", algorithm, [*METHODS, *PRIMITIVES])
+        for claim in options or ():
+            name, has_value, value = claim.partition("=")
+            _require("option", name, [*declared, "axis", "keep", "weight", "exponent"])
+            if has_value and name in declared and not _is_number(value):
+                _require("value", claim, [f"{name}={word}" for word in words_of(declared[name])])
+    for name in claims.conventions:
+        _require("convention", name, CONVENTIONS)
+
+
+def coverage(claims: Capabilities, trials: Sequence[Trial]) -> tuple[list[Coverage], list[str]]:
+    """What was tested of each claimed algorithm, and every claim that was not."""
+    ran = sorted(
+        (trial for trial in trials if trial.result.verdict != "not covered"), key=lambda t: t.cost
+    )
+    found, untested = [], []
+    for algorithm in claims.algorithms:
+        its = [trial for trial in ran if trial.result.algorithm == algorithm]
+        decided = {
+            claim: _decides(claim, its, claims) for claim in _option_claims(claims, algorithm)
+        }
+        found.append(Coverage(algorithm, len(its), [claim for claim in decided if decided[claim]]))
+        untested += [f"{algorithm}: {c}" for c in decided if not decided[c]] if its else [algorithm]
+    cases = [trial.vector.case for trial in ran]
+    seen: dict[str, tuple[Iterable[str], set[str]]] = {
+        "profile": (claims.profiles, {trial.result.profile for trial in ran}),
+        "tier": (claims.tiers, {case.tier for case in cases}),
+        "rule": (claims.rules, {rule for trial in ran for rule in trial.vector.rules}),
+        "convention": (claims.conventions, {name for t in ran for name in t.vector.conventions}),
+        "feature": (
+            claims.features * (claims.protocol > 1),
+            {f for c in cases for f in c.features()},
+        ),
+    }
+    for kind, (claimed, tested) in seen.items():
+        untested += [f"{kind} {name}" for name in claimed if name not in tested]
+    return found, untested
+
+
+def _option_claims(claims: Capabilities, algorithm: str) -> Iterator[str]:
+    """Each claimed option, or each of its values where they are words."""
+    if algorithm not in METHODS:
+        return
+    declared, claimed = METHODS[algorithm].declarations(), claims.algorithms[algorithm]
+    if claimed is None:
+        claimed = [n for n in declared if n not in UNGENERATED and not only_refuses(algorithm, n)]
+    for claim in claimed:
+        words = words_of(declared[claim]) if claim in declared else []
+        words = [w for w in words if isinstance(w, str) and w != declared[claim].default]
+        takes_more = not words or declared[claim].rule.accepts(3)
+        yield from [claim] * takes_more + [f"{claim}={word}" for word in words]
+
+
+def _decides(claim: str, trials: Sequence[Trial], claims: Capabilities) -> bool:
+    """Whether a port that ignored the option would fail one of these."""
+    name, has_value, value = claim.partition("=")
+    for trial in trials:
+        case = trial.vector.case
+        if name not in case.options or (has_value and str(case.options[name]) != value):
+            continue
+        if trial.outputs is None or trial.is_wrong:
+            return True
+        try:
+            ignoring = answer([Cause("", "", options=without(case.algorithm, name))], trial, claims)
+        except LookupError:
+            continue
+        if (
+            not ignoring
+            or worst_error(ignoring, expected_outputs(trial.vector)) > trial.result.tolerance
+        ):
+            return True
+    return False
+
+
+def _require(kind: str, name: str, known: Any) -> None:
+    if name not in known:
+        near = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known) or 'none'}"
+        raise PortError(f"it claims the unknown {kind} {name!r}. {hint}")
+
+
+def _is_number(text: str) -> bool:
+    return text.replace(".", "", 1).isdigit()
