@@ -29,10 +29,10 @@ def describe(
         )
     if text := _less_accurate(failures, trials):
         return "LessAccurate", text
-    worst = max(failures, key=lambda trial: trial.result.error or 0)
-    found, expected = _worst_arrays(worst)
-    length = np.linalg.norm(found) / (np.linalg.norm(expected) or math.nan)
-    shape = f" At its worst, it is {length:.4g} times as long as expected" if length >= 0 else ""
+    typical = sorted(failures, key=lambda trial: trial.result.error or 0)[len(failures) // 2]
+    found, expected = _worst_arrays(typical)
+    length = math.hypot(*found) / (math.hypot(*expected) or math.nan)
+    shape = f" Typically it is {length:.4g} times as long as expected" if length >= 0 else ""
     if length > 0:
         shape += f", at an angle of {math.degrees(math.acos(_cosine(found, expected))):.2g}°"
     shared = ", ".join(_shared_traits(failures, trials))

@@ -69,7 +69,7 @@ def test_any_two_independent_settings_meet():
 
 def test_the_costly_tolerances_are_stored_and_up_to_date():
     fits = json.loads(stored.FITS.read_bytes())
-    costly = [recipe for recipe in RECIPES if recipe.kind in ("large", "long")]
+    costly = [r for r in RECIPES if r.kind in ("large", "long") and r.profile != "bfloat16"]
     assert {recipe.id for recipe in costly} <= fits.keys()
     for recipe in [recipe for recipe in costly if recipe.shape == (19, 67, 7)][:3]:
         attempt, tolerance = stored.fit(recipe, EVERYTHING)

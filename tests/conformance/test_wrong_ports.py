@@ -75,12 +75,12 @@ def test_a_mistake_is_recognised_through_other_rounding():
 
 
 def test_low_precision_is_recognised_by_its_size():
-    class Truncating(PlainShampoo):
+    class Rounding(Svd):
         def matmul(self, left, right):
             mantissas, exponents = np.frexp(left @ right)
-            return np.ldexp(np.trunc(mantissas * 2048) / 2048, exponents)
+            return np.ldexp(np.round(mantissas * 2048) / 2048, exponents)
 
-    named = [found for found in diagnoses(Truncating()) if found.mistake]
+    named = [found for found in diagnoses(Rounding()) if found.mistake]
     assert {found.mistake for found in named} == {"LessAccurate"}
     assert all("TF32" in found.explanation for found in named)
 

@@ -10,7 +10,7 @@ from shampoo_ref.conformance.ports.plain import PlainPort
 
 
 class PlainRelatives(PlainPort):
-    algorithms = ("soap", "kl_shampoo", "muon")
+    algorithms = dict.fromkeys(["soap", "kl_shampoo", "muon"])
 
     def step(self, param: Floats, grad: Floats) -> Floats:
         self.theta, self.beta = self.options.get("betas", (0.95, 0.95))
