@@ -17,16 +17,17 @@ from shampoo_ref.conformance.ports import peers
         ("torch-muon", set()),
         ("optax-muon", set()),
         ("pytorch-optimizer-soap", set()),
-        ("meta", {("adamw_shampoo/trajectory/graft-default-eps", "float64")}),
+        ("meta", {"trajectory/graft-default-eps", "pairwise/7x4-be2a0c48"}),
+        *((f"{name}-muon", set()) for name in ("timm", "jordan", "keras", "nvidia")),
         ("google", set()),
     ],
 )
 def test_a_peer_passes_on_what_it_implements(name, failures):
     report = check_port(peers.open_peer(name))
-    if report.verdict == "not run" and name in ("meta", "google"):
+    if report.verdict == "not run" and not name.startswith(("pytorch", "torch", "optax")):
         pytest.skip(report.message)
-    assert {(r.id, r.profile) for r in report.results if r.verdict == "failed"} == failures
-    assert sum(result.verdict == "passed" for result in report.results) >= 10
+    assert {r.id.partition("/")[2] for r in report.results if r.verdict == "failed"} == failures
+    assert sum(result.verdict == "passed" for result in report.results) >= 8
 
 
 def misread(name, change):

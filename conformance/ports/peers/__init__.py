@@ -13,6 +13,10 @@ _SOURCES = {
     "pytorch-optimizer-soap": "pip install pytorch-optimizer",
     "torch-muon": "pip install 'torch>=2.9'",
     "optax-muon": "pip install optax",
+    "timm-muon": "pip install timm",
+    "jordan-muon": "pip install muon-optimizer",
+    "keras-muon": "pip install keras, and set KERAS_BACKEND",
+    "nvidia-muon": "pip install emerging-optimizers",
     "meta": "it is the package distributed_shampoo, of github.com/facebookresearch/optimizers",
     "google": "it is the package precondition, of github.com/google-research/precondition",
 }

@@ -5,32 +5,24 @@ from typing import Any
 import torch
 from torch.optim import Muon
 
-from shampoo_ref.conformance.model import Case
-from shampoo_ref.conformance.ports.wrappers import TorchPort
+from shampoo_ref.conformance.port import Port
+from shampoo_ref.conformance.ports.peers.muons import Settings, in_torch
 
 
-def settings(case: Case) -> dict[str, Any]:
-    options: dict[str, Any] = case.options
-    return {
-        "lr": options["lr"],
-        "weight_decay": options.get("weight_decay", 0.0),
-        "momentum": options.get("betas", [0.95])[0],
-        "nesterov": options.get("nesterov", True),
-        "ns_steps": options.get("iterations", 5),
-        "adjust_lr_fn": "match_rms_adamw" if options.get("scale") == "adamw" else "original",
-    }
+def build(params: Any, s: Settings) -> Any:
+    scale = "match_rms_adamw" if s.scale == "adamw" else "original"
+    momentum, steps = s.betas[0], s.iterations
+    return Muon(
+        params, s.lr, s.weight_decay, momentum, s.nesterov, ns_steps=steps, adjust_lr_fn=scale
+    )
 
 
-def port() -> TorchPort:
-    return TorchPort(
-        lambda params, case: Muon(params, **settings(case)),
+def port() -> Port:
+    return in_torch(
+        build,
+        ["nesterov", "iterations=3", "scale=adamw"],
         name="torch-muon",
         version=str(torch.__version__),
-        algorithms={
-            "muon": ["lr", "betas", "weight_decay", "nesterov", "iterations=3", "scale=adamw"]
-        },
-        profiles=["bfloat16"],
-        orders=[2],
         protocol=2,
         conventions={"norm_eps_clamped": 1e-7},
     )
