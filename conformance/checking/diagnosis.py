@@ -96,9 +96,9 @@ class _Evidence:
 
     def search(self) -> list[Suspect]:
         """The single causes that fit, and unless one fits exactly, the pairs too."""
-        if not self.probes:
-            return []
         causes = known_causes(self.trials, self.claims)
+        if not self.probes:  # But a convention that fits is one with which the port would pass.
+            return self._fitting([(cause,) for cause in causes if cause.conventions], exactly=True)
         if found := self._fitting([(cause,) for cause in causes], exactly=True):
             return found
         causes += fitted_momentum(self.probes[0], self.claims)
@@ -210,7 +210,9 @@ def _has_a_part(evidence: _Evidence, suspect: Suspect, cause: Cause, trial: Tria
 
 def _are_compatible(one: Cause, other: Cause, causes: list[Cause]) -> bool:
     """The order matters only for wrong ports that replace the same method."""
-    if (one.port and other.convention) or (other.port and one.convention) or one.name == other.name:
+    if (one.port and other.conventions) or (other.port and one.conventions):
+        return False
+    if one.name == other.name or dict(one.conventions).keys() & dict(other.conventions).keys():
         return False
     shared = vars(one.port).keys() & vars(other.port).keys() if one.port and other.port else set()
     return any(name[0] != "_" for name in shared) or causes.index(one) < causes.index(other)

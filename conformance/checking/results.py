@@ -69,6 +69,10 @@ class PortReport(msgspec.Struct, frozen=True, kw_only=True):
     coverage: list[Coverage] = []
     untested: list[str] = []
 
+    def of_its_algorithms(self) -> list[Result]:
+        """All the results, if it has none of the algorithms that were asked for."""
+        return [r for r in self.results if r.message != f"algorithm {r.algorithm}"] or self.results
+
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     """`passed` is true when the command exits with status 0."""

@@ -31,7 +31,7 @@ class Cause(NamedTuple):
     name: str
     wording: str
     port: type[PlainPort] | None = None
-    convention: tuple[str, bool | float] | None = None
+    conventions: tuple[tuple[str, bool | float], ...] = ()
     options: Callable[[Options], Options] | None = None
     outputs: Callable[[Any], Any] | None = None
 
@@ -43,9 +43,15 @@ def known_causes(trials: Sequence[Trial], claims: Capabilities) -> list[Cause]:
         Cause(port.__name__, " ".join((port.__doc__ or "").split()), port)
         for port in load_family(family_of(cases[0])).mistakes
     ]
-    for name, convention in CONVENTIONS.items():
-        if name not in claims.conventions and any(map(convention.concerns, cases)):
-            causes += [_undeclared(name, value) for value in convention.usual]
+    undeclared = [
+        (name, value)
+        for name, convention in CONVENTIONS.items()
+        for value in convention.usual
+        if claims.conventions.get(name) != value and any(map(convention.concerns, cases))
+    ]
+    causes += [_undeclared(each) for each in undeclared]
+    if (summed := ("summed_momentum", True)) in undeclared:  # Alone, it changes nothing.
+        causes += [_undeclared(it, summed) for it in undeclared if it[0].startswith("norm_eps")]
     if cases[0].algorithm in METHODS:
         causes += _misread_options(cases[0].algorithm)
     wording = "an update in column-major order; expected row-major."
@@ -89,7 +95,7 @@ def answer(causes: Sequence[Cause], trial: Trial, claims: Capabilities) -> Outpu
             raise LookupError
         case = with_options(case, cause.options) if cause.options else case
     ports = tuple(cause.port for cause in causes if cause.port)
-    added = concerning(dict(cause.convention for cause in causes if cause.convention), case)
+    added = concerning(dict(each for cause in causes for each in cause.conventions), case)
     conventions: Conventions = trial.vector.conventions | added
     by_oracle = bool(conventions) and not ports and can_run(case)
     if (added or not trial.is_plain) and not by_oracle:
@@ -129,13 +135,14 @@ def without(algorithm: str, name: str) -> Callable[[Options], Options]:
     return change
 
 
-def _undeclared(name: str, value: bool | float) -> Cause:
-    declaration = msgspec.json.encode({name: value}).decode().replace(":", ": ")
+def _undeclared(*conventions: tuple[str, bool | float]) -> Cause:
+    declared = dict(conventions)
+    declaration = msgspec.json.format(msgspec.json.encode(declared).decode(), indent=0)
     wording = (
-        f"{CONVENTIONS[name].meaning}. That is a convention: if you mean it, add "
-        f'{declaration[1:-1]} to the port\'s "conventions".'
+        f"{', and '.join(CONVENTIONS[name].meaning for name in declared)}. That is a convention: "
+        f'if you mean it, put {declaration[1:-1]} in the port\'s "conventions".'
     )
-    return Cause(name, wording, convention=(name, value))
+    return Cause("+".join(declared), wording, conventions=conventions)
 
 
 def _misread_options(algorithm: str) -> Iterator[Cause]:

@@ -15,6 +15,7 @@ NO_MATCH = "No known mistake gives this output."
 _SLIGHT = 30  # Times the tolerance.
 _COARSEST_ROUNDING = 0.02
 _MOST = 0.9
+_CHANCE = 0.05
 _ROUNDINGS = {"float32 arithmetic": (1e-8, 2e-6), "TF32 or 16-bit products": (5e-5, 1e-2)}
 
 
@@ -36,7 +37,12 @@ def describe(
     if length > 0:
         shape += f", at an angle of {math.degrees(math.acos(_cosine(found, expected))):.2g}°"
     shared = ", ".join(_shared_traits(failures, trials))
-    return None, NO_MATCH + shape + "." * bool(shape) + f" It fails {shared}." * bool(shared)
+    text = NO_MATCH + shape + "." * bool(shape)
+    text += f" Of the cases that ran, it fails {shared}." * bool(shared)
+    result = typical.result
+    if result.algorithm == "muon" and result.profile != "bfloat16" and (result.error or 0) < 0.1:
+        text += ' If it iterates in bfloat16, claim only the profile "bfloat16".'
+    return None, text
 
 
 def printed_digits(trials: Sequence[Trial]) -> str:
@@ -97,10 +103,16 @@ def _shared_traits(failures: Sequence[Trial], trials: Sequence[Trial]) -> Iterat
         yield f"only above size {max(below)}"
     if (first := min(trial.result.step or 1 for trial in failures)) > 1:
         yield f"only from step {first}"
-    common = set.intersection(*map(_traits, failures))
-    yield from (
-        f"only {trait}" for trait in sorted(common) if any(trait not in _traits(t) for t in passes)
-    )
+    # The fewest traits that set the failures apart, without any that they could share by chance.
+    common, rest = sorted(set.intersection(*map(_traits, failures))), list(map(_traits, passes))
+    while common and rest:
+        trait = min(common, key=lambda trait: sum(trait in traits for traits in rest))
+        alike = [traits for traits in rest if trait in traits]
+        share = (len(alike) + len(failures)) / (len(rest) + len(failures))
+        if share ** len(failures) > _CHANCE:
+            return
+        yield f"only {trait}"
+        rest = alike
 
 
 def _traits(trial: Trial) -> set[str]:

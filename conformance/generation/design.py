@@ -14,7 +14,7 @@ from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS
 
 Shape = tuple[int, ...]
-KINDS = ("pairwise", "large", "long", "faint", "model")
+KINDS = ("pairwise", "shapes", "large", "long", "faint", "model")
 _CANDIDATES = 80
 _LONG_STEPS = 640
 
@@ -24,15 +24,20 @@ _SMALL: dict[str, dict[int, Shape]] = {
     "soap": {1: (7,), 2: (5, 5), 3: (2, 3, 5), 4: (2, 5, 2, 2)},
     "bfloat16": {1: (37,), 2: (98, 46), 3: (45, 2, 47), 4: (45, 5, 2, 9)},
 }
+# Those that the pairwise design lacks: square, wide and thin. The second list is for bfloat16.
+_OTHER_SHAPES = [(6, 6), (3, 8), (9, 1)], [(61, 61), (46, 98), (150, 15)]
+_STALE = {"refresh_every": 2, "bias_correction": True, "nesterov": True}
 # No length is a multiple of any tile. The last has enough state to be written in place.
 _LARGE: list[tuple[Shape, dict[str, Any]]] = [
     ((293, 37), {}),
-    ((43, 271), {"weight_decay": 0.25}),
+    ((43, 271), {"weight_decay": 0.25, **_STALE}),
     ((19, 67, 7), {}),
+    ((151, 139), {"graft": "adam", **_STALE}),
+    ((67 * 3, 7), {"block_size": 3}),
     ((13 * 293,), {"block_size": 293}),
 ]
 _OWN_LARGE: dict[str, list[tuple[Shape, dict[str, Any]]]] = {
-    "full_matrix_adagrad": [((293,), {}), ((19, 13), {}), _LARGE[-1]],
+    "full_matrix_adagrad": [((293,), {}), ((19, 13), {}), *_LARGE[-2:]],
     "soap": [((37, 37), {"refresh_every": 2}), ((293, 37), {"max_dim": 200}), _LARGE[2]],
 }
 _LONG: list[dict[str, Any]] = [
@@ -49,6 +54,7 @@ _LONG: list[dict[str, Any]] = [
 def recipes(claims: Capabilities, seed: int = 0) -> Iterator[Recipe]:
     for designer in designers(claims, seed):
         yield from designer.pairwise()
+        yield from designer.shapes()
         yield from designer.large()
         yield from designer.long()
         yield from designer.models()
@@ -130,10 +136,19 @@ class Designer:
                     yield made
                 unmet.discard(pair)
 
+    def shapes(self) -> Iterator[Recipe]:
+        """Muon's scale depends on the shape, so each of its values meets each shape."""
+        if 2 not in self.orders or self.algorithm in ("soap", "full_matrix_adagrad"):
+            return
+        for profile in (p for p in self.profiles if p in (self.profiles[0], "bfloat16")):
+            for shape in _OTHER_SHAPES[profile == "bfloat16"]:
+                for scale in self.levels.get("scale", [None]):
+                    yield self.recipe("shapes", profile, shape, 3, {"scale": scale})
+
     def large(self) -> Iterator[Recipe]:
         """The first runs in every profile, and the others take turns."""
-        steps = 4 if self.algorithm == "soap" else 2
         for at, (shape, options) in enumerate(_OWN_LARGE.get(self.algorithm, _LARGE)):
+            steps = 5 if self.algorithm == "soap" or "refresh_every" in options else 2
             profiles = self._for_costly_cases()
             needs = options.keys() & {"block_size", "max_dim"}
             if len(shape) in self.orders and needs <= self.levels.keys():
@@ -142,13 +157,14 @@ class Designer:
                     yield self.recipe("large", profile, shape, steps, options | exact)
 
     def long(self) -> Iterator[Recipe]:
-        profile: Profile
         profiles = self._for_costly_cases()
         for at, options in enumerate(_LONG if self._has("graft", "adam") else _LONG[:1]):
-            # Arrays large enough for bfloat16 would make a long case too large to send.
-            for profile in [p for p in profiles if p != "bfloat16"][: 1 if at else None]:
+            for profile in profiles[: 1 if at else None]:
                 shape = self.small_shape(profile, self.orders[0])
-                yield self.recipe("long", profile, shape, _LONG_STEPS, options)
+                if profile != "bfloat16":
+                    yield self.recipe("long", profile, shape, _LONG_STEPS, options)
+                elif len(shape) == 2:  # A smaller array is too noisy, and a longer run too large.
+                    yield self.recipe("long", profile, (29, 67), 280, {"betas": options["betas"]})
         if self.algorithm == "muon":  # An ε in the norm shows only where the gradients are faint.
             for profile in profiles:
                 shape = self.small_shape(profile, self.orders[0])[::-1]
@@ -163,12 +179,14 @@ class Designer:
         shape = self.small_shape(profile, self.orders[0])
         options = {"weight_decay": 0.25, "refresh_every": 3, "bias_correction": True}
         own = {
-            "lr": 0.25,
-            "weight_decay": 0.5,
+            **{"lr": 0.25, "weight_decay": 0.5, "betas": [0.25, 0.75], "eps": 0.125, "delta": 0.5},
+            **{"refresh_every": 2, "bias_correction": False, "iterations": 3},
             "block_size": 4,
             "nesterov": self.algorithm != "muon",
         }
         own = {name: value for name, value in own.items() if self._has(name, value)}
+        if profile == "bfloat16":
+            own.pop("block_size", None)
         for extra in claims.features:
             more = {"own_options": own} if extra == "own_options" else {}
             yield self.recipe("model", profile, shape, 8, options, extra=extra, **more)

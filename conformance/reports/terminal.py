@@ -60,14 +60,9 @@ def _rows(results: Sequence[Result]) -> Iterator[list[str]]:
 
 
 def _tally(port: PortReport) -> str:
-    counts = Counter(result.verdict for result in _of_its_algorithms(port))
+    counts = Counter(result.verdict for result in port.of_its_algorithms())
     listed = ", ".join(f"{counts[each]} {each}" for each in get_args(Verdict) if counts[each])
     return f" ({listed})" if listed else ""
-
-
-def _of_its_algorithms(port: PortReport) -> list[Result]:
-    """All the results, if it has none of the algorithms that were asked for."""
-    return [r for r in port.results if r.message != f"algorithm {r.algorithm}"] or port.results
 
 
 def _notes(port: PortReport) -> Iterator[str]:
@@ -91,7 +86,7 @@ def _notes(port: PortReport) -> Iterator[str]:
             yield f"Tested in {each.algorithm}: {', '.join(each.options)}"
     if port.untested:
         yield "Claimed, but untested: " + "; ".join(port.untested)
-    reasons = Counter(r.message for r in _of_its_algorithms(port) if r.verdict == "not covered")
+    reasons = Counter(r.message for r in port.of_its_algorithms() if r.verdict == "not covered")
     if reasons:
         common = [f"{reason} ({count})" for reason, count in reasons.most_common(_REASONS_SHOWN)]
         yield "Not covered: " + ", ".join(common) + ", …" * (len(reasons) > _REASONS_SHOWN)

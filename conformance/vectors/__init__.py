@@ -26,9 +26,31 @@ def load_file(family: str) -> VectorFile:
 
 def read_file(path: Path) -> VectorFile:
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=VectorFile)
+        file = msgspec.json.decode(path.read_text("utf-8-sig"), type=VectorFile)
+        for vector in file.vectors:
+            if fault := _fault(vector):
+                raise ValueError(f"{vector.case.id} {fault}")
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read vectors from {path}: {error}") from None
+    return file
+
+
+def _fault(vector: Vector) -> str | None:
+    """What would otherwise be blamed on the port."""
+    if not vector.tolerances or min(vector.tolerances.values()) <= 0:
+        return "needs tolerances above zero"
+    if not vector.expected or not all(vector.expected):
+        return "lacks its expected arrays"
+    if vector.case.tier != "primitive" and not vector.case.tracks():
+        return "has no parameter"
+    for track in vector.case.tracks():
+        if len(track.gradients) != len(vector.expected):
+            return f"has {len(track.gradients)} gradients for {len(vector.expected)} expected steps"
+        updates = [step.get(track.name) for step in vector.expected]
+        arrays = [*filter(None, track.gradients), *updates]
+        if any(array is None or array.shape != track.param.shape for array in arrays):
+            return f"needs gradients and updates of shape {list(track.param.shape)}"
+    return None
 
 
 def load_vectors(*families: str) -> list[Vector]:

@@ -66,3 +66,15 @@ def test_a_declared_convention_is_required():
     report = claiming({"shampoo": [*BASIC, "weight_decay"]}, conventions={"decay_after_step": True})
     assert report.verdict == "failed"
     assert report.conventions == {"decay_after_step": True}
+
+
+@pytest.mark.parametrize("declared", [{}, {"norm_eps_added": 1e-8, "summed_momentum": True}])
+def test_a_summed_momentum_beside_an_eps_is_named(declared):
+    class Jordan(PlainRelatives):
+        def unit(self, matrix):
+            return matrix / (self.norm(matrix) + 1e-7 * (1 - self.theta))
+
+    report = claiming({"muon": ["lr", "betas", "nesterov"]}, Jordan, conventions=declared)
+    assert all('"norm_eps_added": 1e-7' in found.explanation for found in report.diagnoses)
+    assert declared or '"summed_momentum": true' in report.diagnoses[0].explanation
+    assert report.verdict == "failed"

@@ -12,7 +12,7 @@ from shampoo_ref.conformance.cli import main
 from shampoo_ref.conformance.family import family_names, load_family
 from shampoo_ref.conformance.generation import recipes as stored
 from shampoo_ref.conformance.generation.design import recipes
-from shampoo_ref.conformance.generation.suite import EVERYTHING, entries
+from shampoo_ref.conformance.generation.suite import EVERYTHING, entries, generated
 from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate
 from shampoo_ref.conformance.oracle.float64.run import can_run, run
 from shampoo_ref.conformance.port import Capabilities
@@ -79,7 +79,7 @@ def test_the_costly_tolerances_are_stored_and_up_to_date():
 def test_a_port_of_protocol_1_gets_only_what_that_can_express():
     claims = Capabilities(name="old", algorithms={"adamw_shampoo": None})
     made = list(recipes(claims))
-    assert {recipe.kind for recipe in made} == {"pairwise", "large", "long"}
+    assert {recipe.kind for recipe in made} == {"pairwise", "shapes", "large", "long"}
     assert not any(recipe.extra or "on_nonfinite" in recipe.options for recipe in made)
 
 
@@ -97,3 +97,10 @@ def test_they_can_be_exported_and_run_from_the_file(tmp_path, capsys):
     ids = {vector.case.id for vector in read_file(path).vectors}
     assert len(ids) > 0.95 * len({recipe.id for recipe in RECIPES})
     assert main(["check", "--backend=numpy", f"--vectors={path}", "--case=muon/model/*"]) == 0
+
+
+def test_bfloat16_has_square_thin_and_long_cases():
+    claims = Capabilities(name="muon", algorithms={"muon": ["lr", "betas"]}, profiles=["bfloat16"])
+    cases = [vector.case for vector in generated(claims)]
+    assert {(61, 61), (150, 15)} <= {case.param.shape for case in cases}
+    assert max(len(case.gradients) for case in cases) > 256

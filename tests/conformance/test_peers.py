@@ -81,6 +81,14 @@ def test_an_undeclared_convention_fails_with_the_line_to_add(name, convention, d
     assert declaration in found.explanation
 
 
+def test_a_bfloat16_muon_that_claims_float32_is_told_of_its_profile():
+    port = peers.open_peer("torch-muon")
+    claims = replace(port.capabilities(), profiles=["float32"])
+    port.capabilities = lambda: claims
+    (found,) = check_port(port, patterns=["*/pairwise/*"]).diagnoses
+    assert 'the profile "bfloat16"' in found.explanation
+
+
 def test_torch_optimizer_fails_on_its_exponent(capsys):
     assert main(["check", "--peer", "torch-optimizer"]) == 1
     assert "exponent" in capsys.readouterr().out

@@ -110,3 +110,22 @@ def test_regenerate_rewrites_one_family(tmp_path, monkeypatch, capsys):
 def test_an_array_must_fill_its_shape():
     with pytest.raises(msgspec.ValidationError, match="does not hold 3 entries"):
         msgspec.json.decode(b'{"shape": [2, 2], "data": [1, 2, 3]}', type=Array)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"expected": [{}]}, "lacks its expected arrays"),
+        ({"tolerances": {"float64": -1}}, "tolerances above zero"),
+        ({"expected": [{"update": {"shape": [], "data": [0]}}]}, "4 gradients for 1 expected"),
+        ({"expected": [{"update": {"shape": [], "data": [0]}}] * 4}, "updates of shape [5, 3]"),
+    ],
+)
+def test_a_bad_file_is_not_blamed_on_the_port(change, cause, tmp_path, capsys):
+    (vector,) = [v for v in vectors.load_vectors() if v.case.id == "shampoo/trajectory/tall"]
+    changed = [msgspec.to_builtins(vector) | change]
+    file = {"version": 1, "family": "mine", "credit": "", "vectors": changed}
+    (path := tmp_path / "bad.json").write_text(json.dumps(file), "utf-8")
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--backend=numpy", f"--vectors={path}"])
+    assert cause in capsys.readouterr().err

@@ -87,9 +87,12 @@ class MissingGradientIsZero(Modest, PlainShampoo):
         return super().answer(replace(case, parameters=list(map(filled, case.parameters))), profile)
 
 
-class GroupOptionsIgnored(Modest, PlainShampoo):
+class GroupBetasIgnored(Modest, PlainShampoo):
     def answer(self, case, profile):
-        parameters = [replace(each, options={}) for each in case.parameters]
+        parameters = [
+            replace(each, options={name: x for name, x in each.options.items() if name != "betas"})
+            for each in case.parameters
+        ]
         return super().answer(replace(case, parameters=parameters), profile)
 
 
@@ -116,6 +119,21 @@ class MuonInPieces(Modest, PlainRelatives):
             return super().blocks(shape)
         pieces = ([slice(at, at + 256) for at in range(0, length, 256)] for length in shape)
         return list(itertools.product(*pieces))
+
+
+class MuonWrongOnSquares(Modest, PlainRelatives):
+    def gain(self, m, n):
+        return super().gain(m, n) * (2 if m == n else 1)
+
+
+class NoGraftOnLargeBlocks(Modest, PlainShampoo):
+    def graft(self, direction, grafted):
+        return direction if direction.size > 1024 else super().graft(direction, grafted)
+
+
+class OnlySixtyFourBlocks(Modest, PlainShampoo):
+    def blocks(self, shape):
+        return super().blocks(shape)[:64]
 
 
 UNLISTED = Modest.__subclasses__()

@@ -109,7 +109,7 @@ def _verdict(comparisons: Sequence["Comparison"]) -> tuple[bool, str]:
         return False, (
             f"They part at {where}: the recorded {what} is {first.length:.4g} times as long as "
             f"the reference's, and {first.degrees:.3g} degrees from it.\n"
-            "Check the options above. For float32 state, add --set state_dtype=float32."
+            "Check the options above, and the dtype of the state. --set changes any of them."
         )
     judged = [comparison for comparison in comparisons if comparison.judged]
     shown = {comparison.parameter for comparison in judged if not comparison.trivial}
@@ -147,7 +147,8 @@ def _assignment(text: str) -> tuple[str, Any]:
     if not equals:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
     try:
-        return name, math.inf if value == "inf" else ast.literal_eval(value)
+        words = {"inf": math.inf, "true": True, "false": False, "null": None}
+        return name, words[value] if value in words else ast.literal_eval(value)
     except (ValueError, SyntaxError):
         return name, value
 

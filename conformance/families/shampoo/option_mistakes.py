@@ -120,7 +120,7 @@ class RidgeRuleOnDiagonal(PlainShampoo):
 
 
 class NesterovFromOldMomentum(PlainShampoo):
-    """Nesterov's signal from the old M, which is plain momentum; expected the updated M."""
+    """plain momentum, or Nesterov's from the old M, which is the same; expected the updated M."""
 
     def signal(self, grad: Floats) -> Floats:
         self.options["nesterov"] = False
