@@ -5,7 +5,7 @@ import fnmatch
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
 from shampoo_ref.conformance.checking.claims import coverage, refuse_unknown
@@ -53,6 +53,8 @@ def check_port(
                 if trial.stopped:
                     message = f"the port stopped, and {len(work) - asked} cases were not asked"
                     break
+    places = {(entry.id, entry.profile): at for at, entry in enumerate(work)}
+    trials.sort(key=lambda trial: places[trial.result.id, trial.result.profile])
     if more and all(trial.result.verdict != "failed" for trial in trials):
         trials += more(port)
     is_whole = vectors is None and list(patterns) == ["*"] and set(claims.profiles) <= set(profiles)
@@ -104,7 +106,8 @@ def _scheduled(port: Port, work: Sequence[Entry]) -> Iterator[list[Callable[[], 
     with ThreadPoolExecutor(port.threads) as pool:
         try:
             pool.map(run, sorted(lanes.values(), key=len, reverse=True))
-            yield [future.result for future in futures]
+            finished = as_completed(futures)
+            yield [lambda: next(finished).result()] * len(futures)
         finally:
             for future in futures:
                 future.cancel()

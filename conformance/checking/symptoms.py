@@ -99,7 +99,8 @@ def _less_accurate(failures: Sequence[Trial], trials: Sequence[Trial]) -> str:
 def _shared_traits(failures: Sequence[Trial], trials: Sequence[Trial]) -> Iterator[str]:
     passes = [trial for trial in trials if not trial.is_wrong]
     smallest = min(trial.size for trial in failures)
-    if smallest > 16 and (below := [trial.size for trial in passes if trial.size < smallest]):
+    below = [trial.size for trial in passes if trial.size < smallest]
+    if smallest > 16 and below and (len(failures) > 1 or len(below) == len(passes)):
         yield f"only above size {max(below)}"
     if (first := min(trial.result.step or 1 for trial in failures)) > 1:
         yield f"only from step {first}"

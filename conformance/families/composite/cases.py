@@ -67,3 +67,5 @@ def _corners(wide: Drafter, both: Drafter) -> Iterator[Draft]:
     yield wide.trajectory("box_per_entry", about, steps=2, **bounds, **common)
     about = "Weight decay moves z, before the penalty acts."
     yield both.trajectory("l2_norm_decay", about, l2_norm=0.25, weight_decay=0.5, steps=2, **common)
+    about = "With no lower bound, an entry may fall freely."
+    yield both.trajectory("upper_alone", about, upper=0.25, steps=2, **common)
