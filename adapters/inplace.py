@@ -8,9 +8,10 @@ from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend, Tree
 from shampoo_ref.runtime import foreign, guards
-from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
+from shampoo_ref.runtime.checkpoint import Checkpoint, capture
 from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.pure import start
+from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.run_step import take_step
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.summary import Summary, summarize

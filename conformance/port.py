@@ -31,6 +31,14 @@ _WORDS_1 = frozenset(
 )
 
 
+PER_AXIS = "block_size_per_axis"
+
+
+def claim_for(name: str, value: object) -> str:
+    """A list of block sizes is more than most ports that have blocks can take."""
+    return PER_AXIS if name == "block_size" and isinstance(value, list) else name
+
+
 class PortError(Exception):
     """The port could not answer. The case fails with this message."""
 
@@ -69,6 +77,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     conventions: Conventions = {}
 
     def has_option(self, algorithm: str, name: str, value: Option) -> bool:
+        name = claim_for(name, value)
         is_new = name not in _OPTIONS_1 or (isinstance(value, str) and value not in _WORDS_1)
         if is_new and self.protocol == 1:
             return False
@@ -92,7 +101,11 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         for options in (case.options, *(track.options for track in tracks)):
             for name, value in options.items():
                 if not self.has_option(case.algorithm, name, value):
-                    return f"option {name}={value}" if isinstance(value, str) else f"option {name}"
+                    return (
+                        f"option {name}={value}"
+                        if isinstance(value, str)
+                        else f"option {claim_for(name, value)}"
+                    )
         for order in (len(track.param.shape) for track in tracks):
             if self.orders is not None and order not in self.orders:
                 return f"order {order}"

@@ -147,7 +147,8 @@ class _Recorder:
 def _by_step(option: str, values: Sequence[Any], ndim: int) -> Any:
     """One value if it never changed, or else one for each step, with NaN for None."""
     if all(value == values[0] for value in values):
-        return values[0]
+        is_ragged = option == "block_size" and isinstance(values[0], tuple)
+        return json.dumps(values[0]) if is_ragged else values[0]
     filled = [np.nan if value is None else value for value in values]
     if option in BOUNDS:  # Only an axis more than the parameter has can tell steps from entries.
         return np.broadcast_arrays(np.zeros((1,) * max(ndim, 1)), *filled)[1:]

@@ -16,7 +16,7 @@ from shampoo_ref.algorithms.declarations import (
     option,
     sequence_of,
 )
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.method import Cost, Method, Step
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM, has_full_factor
 from shampoo_ref.backend import Array, Entries, Shape
@@ -36,6 +36,7 @@ __all__ = [
     "AdamWShampoo",
     "Array",
     "AveragedShampoo",
+    "Cost",
     "Entries",
     "Method",
     "MixedMethod",

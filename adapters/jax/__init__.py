@@ -1,8 +1,9 @@
-"""`optax.GradientTransformation`s: `adamw_shampoo(learning_rate=0.02, b1=0.95, b2=0.95)`."""
+"""optax transformations: `recommended(3e-3)`, or `adamw_shampoo(0.02, b1=0.95, b2=0.95)`."""
 
 from shampoo_ref import methods
 from shampoo_ref.adapters.jax.arguments import from_method
 from shampoo_ref.adapters.jax.partition import mixed
+from shampoo_ref.adapters.jax.recipe import recommended
 from shampoo_ref.adapters.jax.state import ShampooState
 from shampoo_ref.adapters.jax.transformation import Transformation
 
@@ -22,6 +23,7 @@ __all__ = [
     "kl_shampoo",
     "mixed",
     "muon",
+    "recommended",
     "shampoo",
     "soap",
 ]

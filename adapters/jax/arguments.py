@@ -2,23 +2,27 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Protocol, cast
 
-import jax
 import optax
 
+from shampoo_ref.adapters.jax import groups
+from shampoo_ref.adapters.jax.groups import OPTAX_NAMES, Options, Rule
 from shampoo_ref.adapters.jax.transformation import Transformation
 from shampoo_ref.algorithms.declarations import describe
 from shampoo_ref.algorithms.method import Method
 
 P = ParamSpec("P")
 
-_OPTAX_NAMES = {"lr": ("learning_rate",), "betas": ("b1", "b2")}
+_BY_LEAF = """
+    mask: Which leaves have weight decay, as in `optax.adamw`.
+    per_leaf: Options that differ by leaf: a dict from name patterns to options, or a function
+        from a leaf's dotted name and value to its options."""
 
 
 class Factory(Protocol[P]):
-    """`b1` and `b2` exist only where the method has `betas`."""
+    """`b1` and `b2` exist only where the method has `betas`. `mask` and `per_leaf` always do."""
 
     def __call__(
         self,
@@ -43,37 +47,51 @@ class _Untouched:
 def from_method(method: Callable[P, Method]) -> Factory[P]:
     """A function that takes the method's options, and returns an optax transformation."""
     method_class = cast(type[Method], method)
-    signature = _signature(method_class)
+    signature = signature_of(method_class, {})
 
     def create(*args: Any, **options: Any) -> Transformation:
-        for name in options.keys() - signature.parameters.keys():
-            if name in _OPTAX_NAMES and name in method_class.declarations():
-                raise TypeError(f"in optax, {name} is spelled {' and '.join(_OPTAX_NAMES[name])}")
-            method_class.create(**{name: None})  # It raises, and lists the options.
-        bound = signature.bind(*args, **options)
-        bound.apply_defaults()
-        given = {n: v.value if isinstance(v, _Untouched) else v for n, v in bound.arguments.items()}
-        given["lr"] = given.pop("learning_rate")
-        if "b1" in given:
-            given["betas"] = given.pop("b1"), given.pop("b2")
-        return _transformation(method_class, given)
+        return transformation(method_class, bind(method_class, signature, args, options))
 
     create.__name__ = create.__qualname__ = method_class.function_name()
     create.__doc__ = (
         describe(method_class, list(inspect.signature(method_class).parameters.values()))
         .replace("    lr: ", "    learning_rate: A schedule, or a number. ")
         .replace("    betas: ", "    b1, b2: ")
+        + _BY_LEAF
     )
     vars(create)["__signature__"] = signature
     return create
 
 
-def _signature(method_class: type[Method]) -> inspect.Signature:
+def bind(
+    method_class: type[Method], signature: inspect.Signature, args: Any, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    groups.refuse_unknown(method_class, options.keys() - signature.parameters.keys())
+    bound = signature.bind(*args, **options)
+    bound.apply_defaults()
+    return {n: v.value if isinstance(v, _Untouched) else v for n, v in bound.arguments.items()}
+
+
+def transformation(
+    method_class: type[Method], given: dict[str, Any], *rules: Rule
+) -> Transformation:
+    if (mask := given.pop("mask")) is not None:
+        rules += (groups.by_mask(mask),)
+    if (per_leaf := given.pop("per_leaf")) is not None:
+        rules += (groups.by_name(per_leaf),)
+    return Transformation.create(Options(method_class, given, *rules))
+
+
+def signature_of(
+    method_class: type[Method], defaults: Mapping[str, Any], *more: str
+) -> inspect.Signature:
+    """The options as optax spells them, with some other `defaults`, and `more` keywords."""
     parameters = []
     for name, parameter in inspect.signature(method_class).parameters.items():
-        default, declaration = parameter.default, method_class.declarations()[name]
+        default = defaults.get(name, parameter.default)
+        declaration = method_class.declarations()[name]
         if name == "betas":
-            spelled = zip(_OPTAX_NAMES[name], default, strict=True)
+            spelled = zip(OPTAX_NAMES[name], default, strict=True)
             parameters += [
                 parameter.replace(name=n, default=d, annotation=float) for n, d in spelled
             ]
@@ -84,25 +102,9 @@ def _signature(method_class: type[Method]) -> inspect.Signature:
         elif (declaration.saved or not declaration.traceable) and type(default) in (int, float):
             parameters.append(parameter.replace(default=_Untouched(default)))
         else:
-            parameters.append(parameter)
-    return inspect.Signature(parameters)
-
-
-def _transformation(method_class: type[Method], given: dict[str, Any]) -> Transformation:
-    """Part the options into the fixed ones, and those that are arrays or schedules."""
-    varying, checkable = {}, {}
-    for name, value in given.items():
-        leaves = jax.tree.leaves(value)
-        is_schedule = callable(value) and name in ("lr", "weight_decay")
-        if is_schedule or any(isinstance(leaf, jax.Array) for leaf in leaves):
-            if not method_class.declarations()[name].traceable:
-                raise TypeError(
-                    f"{name} shapes the computation, so it cannot be a JAX array. With "
-                    f"optax.inject_hyperparams, list it in static_args"
-                )
-            varying[name] = value
-        if not is_schedule and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            checkable[name] = value
-    method_class.create(**checkable)
-    fixed = {name: value for name, value in given.items() if name not in varying}
-    return Transformation.create(method_class.create(**fixed), varying)
+            parameters.append(parameter.replace(default=default))
+    keywords = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+        for name in ("mask", "per_leaf", *more)
+    )
+    return inspect.Signature([*parameters, *(each.replace(default=None) for each in keywords)])

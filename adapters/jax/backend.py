@@ -78,6 +78,11 @@ class JaxBackend(Backend):
     def to_numpy(self, array: Array) -> Array:
         return np.array(array)
 
+    def round_to(self, array: Array, dtype: str) -> Array:
+        # XLA may skip a cast there and back, but not one through the bits.
+        bits = jax.lax.optimization_barrier(array.astype(dtype).view(jnp.uint16))
+        return bits.view(dtype).astype(array.dtype)
+
     def is_dense(self, array: Any) -> bool:
         return isinstance(array, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 

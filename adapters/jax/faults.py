@@ -19,7 +19,7 @@ from shampoo_ref.runtime import guards
 def report(plan: Plan, given: Given, taken: Taken) -> ShampooState:
     """The next state. It depends on the warning, which XLA would otherwise remove."""
     state = taken.state
-    if plan.method.on_nonfinite == "skip" or not taken.faults:
+    if all(method.on_nonfinite == "skip" for method in plan.methods) or not taken.faults:
         return state
     if not isinstance(state.count, jax.core.Tracer):
         for member, entry in _culprits(plan, *jax.device_get((taken.faults, taken.overflows))):
@@ -27,7 +27,12 @@ def report(plan: Plan, given: Given, taken: Taken) -> ShampooState:
             if entry == TOO_LONG:
                 raise guards.overflow_error(name, plan.dtypes[member])
             raise guards.nonfinite_error(
-                BACKEND, plan.method, name, param, given.grads[member], entry
+                BACKEND,
+                plan.methods[plan.slots[member].group],
+                name,
+                param,
+                given.grads[member],
+                entry,
             )
         return state
 

@@ -13,8 +13,8 @@ from shampoo_ref.adapters.tuning import gpu
 from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
+from shampoo_ref.runtime.carry import advance_with_carry
 from shampoo_ref.runtime.layout import block_entries
-from shampoo_ref.runtime.run_stack import advance
 
 TOO_LONG = "too long"  # The fault of an update that is finite, but could overflow its parameter.
 
@@ -38,6 +38,7 @@ class Setting(NamedTuple):
     method: Method
     k: Array
     room: float  # The norm of a block's update must be below this.
+    narrow: str
 
 
 def is_large(blocks: Blocks) -> bool:
@@ -46,11 +47,11 @@ def is_large(blocks: Blocks) -> bool:
 
 def advance_whole(setting: Setting, blocks: Blocks, may_refresh: bool = True) -> Blocks:
     """The entries that change, the update, and the faults."""
-    method, k, room = setting
+    method, k, room, narrow = setting
     grad, param = jax.tree.map(lambda x: x.astype(method.state_dtype), (blocks.moves, blocks.param))
     context = Step(BACKEND, len(grad), grad.shape[1:], grad.dtype, None, k, grad, param)
     before = _unpacked(blocks.entries)
-    update, after = advance(method, context, before, may_refresh=may_refresh)
+    update, after = advance_with_carry(method, context, before, narrow, may_refresh)
     new = {name: array for name, array in after.items() if array is not before[name]}
     faults = jax.tree.map(_nonfinite_blocks, new)
     length = BACKEND.norms(update * (1 / room))
@@ -82,7 +83,7 @@ def advance_in_place(setting: Setting, blocks: Blocks, write: Array) -> Blocks:
     the steps between refreshes, never touches the roots.
     """
     due, parts = setting.method.refreshes(setting.k), _divisible(setting.method, blocks)
-    if _is_entrywise(setting.method):
+    if setting.method.is_entrywise:
         due = False
     for may_refresh in (due,) if isinstance(due, bool) else (True, False):
         rounds, size = _rounds(parts, may_refresh)
@@ -113,13 +114,9 @@ def _write_part(
     return Blocks(blocks.entries | entries, moves, blocks.param, faults)
 
 
-def _is_entrywise(method: Method) -> bool:
-    return bool(getattr(method, "diagonal", False))
-
-
 def _divisible(method: Method, blocks: Blocks) -> Blocks:
     """AdamW treats each entry alone, so the rows of a huge embedding can count as blocks."""
-    if not _is_entrywise(method) or blocks.moves.ndim < 3:
+    if not method.is_entrywise or blocks.moves.ndim < 3:
         return blocks
     entries, moves, param = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), blocks[:3])
     faults = {name: x.repeat(blocks.moves.shape[1]) for name, x in blocks.faults.items()}
@@ -149,4 +146,9 @@ def _slice(arrays: Any, first: Array, size: int) -> Any:
 
 def _nonfinite_blocks(stack: Array) -> Array:
     """A sum is XLA's quickest reduction, and this one cannot overflow."""
-    return ~jnp.isfinite(jnp.sum(stack * 2.0**-40, axis=tuple(range(1, stack.ndim))))
+    return ~jnp.isfinite(
+        jnp.sum(
+            stack.astype(jnp.promote_types(stack.dtype, "float32")) * 2.0**-40,
+            axis=tuple(range(1, stack.ndim)),
+        )
+    )

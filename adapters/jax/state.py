@@ -61,20 +61,29 @@ def stacks_of(slots: tuple[Slot, ...]) -> list[Stack]:
 
 
 def key_of(stack: Stack) -> str:
-    return "x".join(map(str, stack.block))
+    group = f"group{stack.group}" * bool(stack.group)
+    return "_".join(filter(None, ["x".join(map(str, stack.block)), stack.narrow, group]))
 
 
-def describe(method: Method, slots: Sequence[Slot]) -> dict[str, None]:
+def describe(methods: Sequence[Method], slots: Sequence[Slot]) -> dict[str, None]:
     # Defaults are left out, so that a new option does not change the structure of saved states.
-    defaults = method.declarations()
-    facts = {"format": FORMAT_VERSION, "algorithm": type(method).__name__}
-    facts |= {
-        name: value
-        for name, value in recorded_options(method).items()
-        if value != defaults[name].recorded_default
-    }
-    facts |= {f"parameter {slot.name}": slot.tiling.shape for slot in slots}
+    own, declared = recorded_options(methods[0]), methods[0].declarations()
+    facts = {"format": FORMAT_VERSION, "algorithm": type(methods[0]).__name__}
+    facts |= {n: value for n, value in own.items() if value != declared[n].recorded_default}
+    for number, method in enumerate(methods):
+        options = recorded_options(method).items()
+        facts |= {f"group{number} {n}": value for n, value in options if value != own[n]}
+    for slot in slots:
+        facts[f"parameter {slot.name}"] = slot.tiling.shape
+        if slot.group:
+            facts[f"group of {slot.name}"] = slot.group
+        if slot.narrow:
+            facts[f"dtype of {slot.name}"] = slot.narrow
     return dict.fromkeys(f"{name}={value}" for name, value in facts.items())
+
+
+def has_carry(state: ShampooState) -> bool:
+    return any(fact.startswith("dtype of ") for fact in state.made_for)
 
 
 def check_made_for(state: ShampooState, expected: Mapping[str, None]) -> None:
@@ -83,4 +92,7 @@ def check_made_for(state: ShampooState, expected: Mapping[str, None]) -> None:
             "; ".join(sorted(one.keys() - other.keys())[:4]) or "nothing else"
             for one, other in ((state.made_for, expected), (expected, state.made_for))
         )
-        raise ValueError(f"the state was made for [{had}], but this step has [{has}]")
+        raise ValueError(
+            f"the state was made for [{had}], but this step has [{has}]. The transformation's "
+            "restore(state, params) converts a state that still fits"
+        )

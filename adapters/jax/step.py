@@ -32,7 +32,7 @@ from shampoo_ref.runtime.layout import Slot, Stack
 class Plan(NamedTuple):
     """What is static about one transformation's step."""
 
-    method: Method
+    methods: tuple[Method, ...]
     slots: tuple[Slot, ...]
     dtypes: tuple[Any, ...]  # The parameters'.
 
@@ -41,7 +41,7 @@ Plans = tuple[Plan, ...]
 
 
 class Given(NamedTuple):
-    values: dict[str, Any]  # The traced options.
+    values: list[dict[str, Any]]  # Each group's traced options.
     state: ShampooState
     params: list[Array] | None
     grads: list[Array]
@@ -50,15 +50,13 @@ class Given(NamedTuple):
 class Taken(NamedTuple):
     updates: list[Array]
     state: ShampooState
-    faults: list[
-        Entries
-    ]  # For each stack and entry, which blocks are not finite, with any padding.
+    faults: list[Entries]  # For each stack and entry, which blocks are not finite.
     overflows: dict[int, Array]  # For each float16 parameter, whether it would overflow.
     culprit: Array  # A parameter with either kind of fault, or −1. A mesh can send it to the host.
 
 
 def widest(plans: Plans) -> str:
-    return max(plan.method.state_dtype for plan in plans)
+    return max(method.state_dtype for plan in plans for method in plan.methods)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -116,21 +114,22 @@ class _Job:
     """One stack. `blocks` has its inputs, padded for the mesh, and later its results."""
 
     def __init__(self, part: "_Part", stack: Stack) -> None:
-        self.method, self.mesh, self.shared = part.method, part.mesh, (part.given.values, part.k)
+        self.method, values = part.methods[stack.group], part.given.values[stack.group]
+        self.mesh, self.shared = part.mesh, (values, part.k)
         self.stack, self.old = stack, part.given.state.stacks[key_of(stack)]
         members = sorted({piece.member for piece in stack.pieces})
-        dtypes = [part.dtypes[member] for member in members if member not in part.narrow]
+        dtypes = [part.dtypes[member] for member in members if member not in part.fragile]
         self.room = min((screen.headroom(jnp, dtype) for dtype in dtypes), default=math.inf)
 
         wide = jnp.result_type(*(part.update_dtypes[member] for member in members))
-        reads_param = self.method.with_traced(part.given.values).needs_params
+        reads_param = self.method.with_traced(values).needs_params or stack.narrow
         param = gather(BACKEND, stack, part.given.params or (), wide) if reads_param else None
         faults = dict.fromkeys(
             [*self.old, "update", stacks.TOO_LONG], jnp.zeros(stack.blocks, bool)
         )
         blocks = Blocks(self.old, gather(BACKEND, stack, part.given.grads, wide), param, faults)
         self.blocks: Blocks = meshes.fit(blocks, stack.blocks, self.mesh)
-        may_vouch = screen.has_ceiling(self.method, stack.block) and not part.narrow
+        may_vouch = screen.has_ceiling(self.method, stack.block) and not part.fragile
         self.in_place = may_vouch and stacks.is_large(blocks)
 
     def run(self, function: Callable[..., Any], blocks: Blocks, *more: Array) -> Any:
@@ -140,7 +139,7 @@ class _Job:
             values, k, *more = shared
             values = jax.tree.map(lambda x: jnp.asarray(x, self.method.state_dtype), values)
             method = self.method.with_traced(values).delegate(self.stack.block)
-            return function(Setting(method, k, self.room), blocks, *more)
+            return function(Setting(method, k, self.room, self.stack.narrow), blocks, *more)
 
         return meshes.map_blocks(on_device, self.mesh, (*self.shared, *more), blocks)
 
@@ -155,16 +154,18 @@ class _Part:
     """The stacks of one transformation."""
 
     def __init__(self, plan: Plan, mesh: Any, given: Given) -> None:
-        (self.method, self.slots, self.dtypes), self.mesh, self.given = plan, mesh, given
+        (self.methods, self.slots, self.dtypes), self.mesh, self.given = plan, mesh, given
         self.k = optax.safe_increment(given.state.count)
         self.update_dtypes = list(map(jnp.result_type, given.grads, self.dtypes))
-        self.narrow = {m for m, dtype in enumerate(self.dtypes) if screen.is_narrow(jnp, dtype)}
+        self.fragile = {
+            m for m, dtype in enumerate(self.dtypes) if screen.overflows_easily(jnp, dtype)
+        }
         self.jobs = [_Job(self, stack) for stack in stacks_of(self.slots)]
 
     def overflows(self) -> dict[int, Array]:
-        updates = self._updates(jnp.array(False)) if self.narrow else []
+        updates = self._updates(jnp.array(False)) if self.fragile else []
         params = self.given.params or ()
-        return {m: ~screen.fits(jnp, params[m], updates[m], self.dtypes[m]) for m in self.narrow}
+        return {m: ~screen.fits(jnp, params[m], updates[m], self.dtypes[m]) for m in self.fragile}
 
     def taken(self, skip: Array, overflows: dict[int, Array]) -> Taken:
         old = self.given.state

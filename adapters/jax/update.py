@@ -9,18 +9,24 @@ import numpy as np
 
 from shampoo_ref.adapters.jax import faults
 from shampoo_ref.adapters.jax.backend import BACKEND, precision
-from shampoo_ref.adapters.jax.state import ShampooState, check_made_for, describe, named_leaves
+from shampoo_ref.adapters.jax.groups import Options, arrays_of
+from shampoo_ref.adapters.jax.state import (
+    ShampooState,
+    check_made_for,
+    describe,
+    has_carry,
+    named_leaves,
+)
 from shampoo_ref.adapters.jax.step import Given, Plan, step, widest
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Tree
-from shampoo_ref.runtime import guards, screen
-from shampoo_ref.runtime.layout import Slot
-from shampoo_ref.runtime.pure import slots_of
+from shampoo_ref.runtime import guards
 
-# A method, its options that are arrays or schedules, and the gradients, state and parameters.
-Call = tuple[Method, Mapping[str, Any], Tree, ShampooState, Tree]
+# A transformation's options, and the gradients, state and parameters.
+Call = tuple[Options, Tree, ShampooState, Tree]
 
-_NEEDS_PARAMS = "these options read the parameters: call update(grads, state, params)"
+_CALL = "call update(grads, state, params)"
+_NEEDS_PARAMS = f"these options read the parameters: {_CALL}"
 
 
 def update(calls: Sequence[Call]) -> list[tuple[Tree, ShampooState]]:
@@ -33,50 +39,63 @@ def update(calls: Sequence[Call]) -> list[tuple[Tree, ShampooState]]:
         taken = step(plans, given)
     return [
         (
-            jax.tree.unflatten(jax.tree.structure(call[2]), result.updates),
+            jax.tree.unflatten(jax.tree.structure(call[1]), result.updates),
             faults.report(plan, its, result),
         )
         for call, plan, its, result in zip(calls, plans, given, taken, strict=True)
     ]
 
 
-def checked_slots(method: Method, tree: Tree, role: str = "parameter") -> tuple[Slot, ...]:
-    """Functions are left out: an Equinox model holds some beside its arrays."""
-    leaves = {name: leaf for name, leaf in named_leaves(tree).items() if not callable(leaf)}
-    for name, leaf in leaves.items():
-        guards.check_array(BACKEND, leaf, name, role)
-    return slots_of(method, leaves)
-
-
 def _prepare(
-    method: Method, varying: Mapping[str, Any], updates: Tree, state: ShampooState, params: Tree
+    options: Options, updates: Tree, state: ShampooState, params: Tree
 ) -> tuple[Plan, Given]:
-    slots = checked_slots(method, updates, "the gradient of parameter")
-    check_made_for(state, describe(method, slots))
+    grads = arrays_of(updates, "the gradient of parameter")
+    if params is None:
+        if has_carry(state):
+            raise ValueError(f"16-bit parameters keep what rounding drops, so {_CALL}")
+        # The parameters may be wider than their gradients, and rounding could lose an update.
+        params_like = jax.tree.map(_at_least_float32, updates)
+    else:
+        named = named_leaves(params)
+        guards.check_names(list(grads), dict.fromkeys(named.keys() & grads), "arrays")
+        for name in grads:
+            guards.check_array(BACKEND, named[name], name)
+        like = [jax.ShapeDtypeStruct(x.shape, named[name].dtype) for name, x in grads.items()]
+        params_like = jax.tree.unflatten(jax.tree.structure(updates), like)
+    methods, varying, slots = options.resolve(params_like)
+    check_made_for(state, describe(methods, slots))
+    dtypes = tuple(jax.dtypes.canonicalize_dtype(x.dtype) for x in jax.tree.leaves(params_like))
+    values = [
+        _values(*pair, state.count, params is not None)
+        for pair in zip(methods, varying, strict=True)
+    ]
+    needed = any(slot.narrow for slot in slots) or any(
+        methods[group].with_traced(values[group]).needs_params for group in {s.group for s in slots}
+    )
+    if params is None and needed:
+        raise ValueError(_NEEDS_PARAMS)
+    for slot in slots if params is not None else ():
+        guards.check_pair(BACKEND, slot, named[slot.name], grads[slot.name])
+    arrays = [jnp.asarray(named[name]) for name in grads] if needed else None
+    given = Given(values, state, arrays, list(map(jnp.asarray, grads.values())))
+    return Plan(methods, slots, dtypes), given
+
+
+def _at_least_float32(grad: Array) -> Any:
+    return jax.ShapeDtypeStruct(grad.shape, np.float32 if grad.dtype.itemsize < 4 else grad.dtype)
+
+
+def _values(
+    method: Method, varying: Mapping[str, Any], count: Array, has_params: bool
+) -> dict[str, Any]:
     values = {
-        name: jax.tree.map(jnp.asarray, value(state.count)) if callable(value) else value
+        name: jax.tree.map(jnp.asarray, value(count)) if callable(value) else value
         for name, value in varying.items()
     }
-    grads = [jnp.asarray(grad) for grad in jax.tree.leaves(updates)]
-    if params is None:
-        if isinstance(varying.get("weight_decay"), jax.Array):  # inject_hyperparams traces a 0.
-            values["lr"] = values.get("lr", method.lr) + _require_zero(values.pop("weight_decay"))
-        if method.with_traced(values).needs_params:
-            raise ValueError(_NEEDS_PARAMS)
-        # The parameters may be wider than their gradients, and rounding could lose an update.
-        dtypes = tuple(np.dtype(np.float32 if g.itemsize < 4 else g.dtype) for g in grads)
-        return Plan(method, slots, dtypes), Given(values, state, None, grads)
-
-    named, names = named_leaves(params), {slot.name for slot in slots}
-    arrays = guards.in_order(slots, {name: named[name] for name in named.keys() & names}, "arrays")
-    for slot, param, grad in zip(slots, arrays, grads, strict=True):
-        guards.check_pair(BACKEND, slot, param, grad)
-    dtypes = tuple(jax.dtypes.canonicalize_dtype(param.dtype) for param in arrays)
-    needed = method.with_traced(values).needs_params or any(
-        screen.is_narrow(jnp, d) for d in dtypes
-    )
-    given = Given(values, state, list(map(jnp.asarray, arrays)) if needed else None, grads)
-    return Plan(method, slots, dtypes), given
+    if not has_params and isinstance(varying.get("weight_decay"), jax.Array):
+        # inject_hyperparams traces even a 0.
+        values["lr"] = values.get("lr", method.lr) + _require_zero(values.pop("weight_decay"))
+    return values
 
 
 def _require_zero(decay: Array) -> Array:

@@ -1,8 +1,8 @@
-"""`torch.optim.Optimizer` subclasses: `AdamWShampoo(model.named_parameters(), lr=0.02)`."""
+"""Torch optimizers: `recommended(model, lr=3e-3)`, or `AdamWShampoo(model.named_parameters())`."""
 
 from shampoo_ref import methods
-from shampoo_ref.adapters.torch.mixed import mixed_groups
 from shampoo_ref.adapters.torch.optimizer import Optimizer, from_method
+from shampoo_ref.adapters.torch.recipe import mixed_groups, recommended
 
 AdamWShampoo = from_method(methods.AdamWShampoo)
 Shampoo = from_method(methods.Shampoo)
@@ -21,4 +21,5 @@ __all__ = [
     "Shampoo",
     "from_method",
     "mixed_groups",
+    "recommended",
 ]

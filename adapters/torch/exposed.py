@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.runtime.checkpoint import CheckpointError, check_entries, check_shape
+from shampoo_ref.backend import Shape
+from shampoo_ref.runtime.carry import CARRY
+from shampoo_ref.runtime.checkpoint import CheckpointError
 from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.resume import check_entries, check_shape, follow_dtype
 from shampoo_ref.runtime.state import ParameterState, templates
 
 
@@ -55,19 +58,30 @@ def unflatten(
     method: Method, slot: Slot, flat: dict[str, Any]
 ) -> tuple[ParameterState, dict[str, Any]]:
     """The checked state in `flat`, and whatever else a wrapping optimizer has put there."""
-    rest = dict(flat)
-    try:
-        shape = rest.pop("shape")
-        check_shape(slot, slot.tiling.shape if shape.is_meta else shape.tolist())
-        regions = tuple(
-            {name: rest.pop(_key(name, number)) for name in entries}
-            for number, entries in enumerate(templates(method, slot))
-        )
-        state = ParameterState(int(rest.pop("step")), regions)
-    except KeyError as error:
-        raise CheckpointError(f"the state of parameter {slot.name!r} lacks {error}") from None
+    check_shape(slot, saved_shape(slot, flat))
+    state, rest = take_entries(method, slot, flat, len(slot.share))
+    state = state._replace(regions=follow_dtype(slot, state.regions))
     check_entries(method, slot, state)
     return state, rest
+
+
+def saved_shape(slot: Slot, flat: dict[str, Any]) -> Shape:
+    if missing := {"shape", "step"} - flat.keys():
+        raise CheckpointError(f"the state of parameter {slot.name!r} lacks {min(missing)!r}")
+    return slot.tiling.shape if flat["shape"].is_meta else tuple(flat["shape"].tolist())
+
+
+def take_entries(
+    method: Method, slot: Slot, flat: dict[str, Any], count: int
+) -> tuple[ParameterState, dict[str, Any]]:
+    """Whatever `flat` has of our entries, for this many regions, and the rest of it."""
+    rest = {key: value for key, value in flat.items() if key not in ("shape", "step")}
+    names = dict.fromkeys(name for entries in templates(method, slot) for name in (*entries, CARRY))
+    regions = tuple(
+        {name: rest.pop(_key(name, number)) for name in names if _key(name, number) in rest}
+        for number in range(count)
+    )
+    return ParameterState(int(flat["step"]), regions), rest
 
 
 def _key(name: str, region: int) -> str:

@@ -11,8 +11,9 @@ from torch.nn.parameter import is_lazy
 from shampoo_ref.algorithms.declarations import as_builtin
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
-from shampoo_ref.runtime.checkpoint import CheckpointError, check_options, check_version
-from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.checkpoint import CheckpointError, check_version
+from shampoo_ref.runtime.layout import Slot, narrow_name
+from shampoo_ref.runtime.resume import check_algorithm, check_grouping
 
 Group = dict[str, Any]
 
@@ -65,9 +66,12 @@ def place(
 ) -> dict[torch.Tensor, Slot]:
     """A slot for each parameter that has a shape. One that is `known` keeps the one that it had."""
     return {
-        param: known[param]._replace(group=number, name=name)
-        if param in known
-        else Slot.create(name, param.shape, methods[number], number)
+        param: (known.get(param) or Slot.create(name, param, methods[number]))._replace(
+            name=name,
+            group=number,
+            narrow=narrow_name(param.dtype),
+            role=str(groups[number].get("role", "")),
+        )
         for param, (number, name) in name_parameters(groups).items()
         if not is_lazy(param)
     }
@@ -75,10 +79,10 @@ def place(
 
 def for_saving(method: Method, group: Group) -> Group:
     """What `torch.load` and `check_saved` accept, whatever has been written into the group."""
-    return {name: _without_numpy(value) for name, value in group.items()} | _fixed(method)
+    return {name: _without_numpy(value) for name, value in group.items()} | fixed_options(method)
 
 
-def _fixed(method: Method) -> Group:
+def fixed_options(method: Method) -> Group:
     """The options that shape the state."""
     declared = method.declarations()
     return {
@@ -102,24 +106,30 @@ def by_key(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[Any, 
 
 
 def check_saved(
-    groups: Sequence[Group], methods: Sequence[Method], saved_groups: Sequence[Group]
+    groups: Sequence[Group],
+    methods: Sequence[Method],
+    slots: Sequence[Slot],
+    saved_groups: Sequence[Group],
 ) -> None:
     """Check a state dict's groups against ours."""
+    check_grouping(
+        methods,
+        slots,
+        {
+            name: saved
+            for saved in saved_groups
+            for name in saved.get("param_names", ())
+            if saved.get("algorithm") == type(methods[0]).__name__
+        },
+    )
     sizes, saved_sizes = ([len(group["params"]) for group in of] for of in (groups, saved_groups))
     if sizes != saved_sizes:
         raise CheckpointError(
             f"the checkpoint's groups have {saved_sizes} parameters, but ours have {sizes}"
         )
     for number, (method, saved) in enumerate(zip(methods, saved_groups, strict=True)):
-        where, algorithm = f"group {number}", saved.get("algorithm", "another optimizer")
-        if algorithm != type(method).__name__:
-            check_options(method, algorithm, {}, where)
+        check_algorithm(method, saved.get("algorithm", "another optimizer"), f"group {number}")
         check_version(saved.get("format_version"), FORMAT_VERSION)
-        # The options that may change between steps are not compared, but loaded.
-        fixed = _fixed(method)
-        changeable = {n: value for n, value in method.values().items() if n not in fixed}
-        theirs = read_method(type(method), changeable | {n: saved[n] for n in fixed if n in saved})
-        check_options(method, algorithm, theirs.settings(), where)
     for key in ("name", "param_names"):
         names, saved_names = _names(groups, key), _names(saved_groups, key)
         shared = set(names) & set(saved_names)
@@ -129,6 +139,15 @@ def check_saved(
                     f"the parameters are listed in another order than was saved: {name!r} would "
                     f"get the state of {saved_name!r}"
                 )
+
+
+def saved_options(method: Method, saved: Group) -> dict[str, Any]:
+    """The options that may change between steps are not compared, but loaded."""
+    fixed = fixed_options(method)
+    changeable = {name: value for name, value in method.values().items() if name not in fixed}
+    return read_method(
+        type(method), changeable | {n: saved[n] for n in fixed if n in saved}
+    ).settings()
 
 
 def _names(groups: Sequence[Group], key: str) -> list[str]:

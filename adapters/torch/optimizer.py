@@ -15,8 +15,9 @@ from shampoo_ref.adapters.torch.store import Store
 from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
-from shampoo_ref.runtime.checkpoint import Checkpoint, restore
+from shampoo_ref.runtime.checkpoint import Checkpoint
 from shampoo_ref.runtime.model import InPlaceModel, Model
+from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.run_step import take_step
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.summary import Summary, summarize
@@ -123,7 +124,10 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
 
         def take_state(_: Any, hooked: dict[str, Any]) -> dict[str, Any]:
             loaded.update(saving.read_state_dict(self._current(), self.param_groups, hooked))
-            saved_groups = [self.defaults | group for group in hooked["param_groups"]]
+            saved_groups = [  # The options that shape the state have the same effect as ours.
+                self.defaults | group | groups.fixed_options(method)
+                for group, method in zip(hooked["param_groups"], self._store.methods, strict=True)
+            ]
             for group in saved_groups:  # The run that was saved took no notice of these.
                 for name in foreign.ignored(self.method_class, group):
                     del group[name]

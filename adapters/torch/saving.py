@@ -8,9 +8,10 @@ from torch import Tensor
 from shampoo_ref.adapters.torch import groups
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed import tensors
-from shampoo_ref.adapters.torch.exposed import flatten, unflatten
+from shampoo_ref.adapters.torch.exposed import flatten, saved_shape, take_entries, unflatten
 from shampoo_ref.adapters.torch.store import Store
-from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, capture, take_share
+from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, SavedParameter, capture
+from shampoo_ref.runtime.resume import adopt, check_shape, saved_tiling, take_share
 from shampoo_ref.runtime.state import State
 
 
@@ -37,16 +38,27 @@ def read_state_dict(
     """A checked copy of this process's part of the saved state, on each parameter's device."""
     if missing := {"param_groups", "state"} - state_dict.keys():
         raise CheckpointError(f"this is not an optimizer's state dict: it lacks {min(missing)!r}")
-    groups.check_saved(param_groups, store.methods, state_dict["param_groups"])
+    saved_groups = state_dict["param_groups"]
+    groups.check_saved(param_groups, store.methods, list(store.slots.values()), saved_groups)
+    options = list(map(groups.saved_options, store.methods, saved_groups))
     loaded = dict(state_dict["state"])
-    for key, param in groups.by_key(param_groups, state_dict["param_groups"]).items():
-        if flat := loaded.pop(key, None):
-            if param not in store.slots:
+    for key, param in groups.by_key(param_groups, saved_groups).items():
+        flat = {name: tensors.whole(value) for name, value in loaded.pop(key, {}).items()}
+        if param not in store.slots:
+            if flat:
                 raise CheckpointError("a lazy parameter has no shape yet: load the model first")
-            slot = store.slots[param]
-            flat = {name: tensors.whole(value) for name, value in flat.items()}
-            saved, others = unflatten(store.methods[slot.group], slot.whole(), flat)
-            held = take_share(BACKEND, slot, saved, param.device)
+            continue
+        slot = store.slots[param]
+        method, shape = store.methods[slot.group], slot.tiling.shape
+        others: dict[str, Any] = {}
+        saved = SavedParameter(type(method).__name__, options[slot.group], shape, 0, ())
+        if flat:
+            check_shape(slot, saved_shape(slot, flat))
+            count = len(saved_tiling(slot.name, shape, saved.options).regions)
+            (steps, regions), others = take_entries(method, slot, flat, count)
+            saved = saved._replace(steps=steps, regions=regions)
+        if (whole := adopt(method, slot, saved)) is not None:
+            held = take_share(BACKEND, slot, whole, param.device)
             loaded[param] = others | flatten(slot, held, param.device)
     return loaded
 

@@ -31,6 +31,7 @@ class Store:
         self.slots: dict[Tensor, Slot] = {}
         self.divisions = Divisions(process_group)
         self._listed: list[Tensor] = []
+        self._dtypes: list[Any] = []
         self._capacity_checked = False
         self.replace({})
 
@@ -53,9 +54,10 @@ class Store:
         listed = [
             param for group in param_groups for param in group["params"] if not is_lazy(param)
         ]
-        if len(listed) != len(self._listed) or not all(map(operator.is_, listed, self._listed)):
+        dtypes = [param.dtype for param in listed]  # `Module.to` keeps the parameters themselves.
+        if dtypes != self._dtypes or not all(map(operator.is_, listed, self._listed)):
             self._place(methods, groups.place(param_groups, methods, self.slots))
-            self._listed = listed
+            self._listed, self._dtypes = listed, dtypes
         self.methods = methods
 
     def stack(self) -> State:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.training import report
-from benchmarks.training.contenders import CONTENDERS
+from benchmarks.training import report, swap
+from benchmarks.training.contenders import CONTENDERS, RECOMMENDED
 from benchmarks.training.protocol import compare
 from benchmarks.training.runs import Results
-from benchmarks.training.tasks import TASKS
+from benchmarks.training.tasks import TUNED
 
 _HERE = Path(__file__).parent
 
@@ -18,8 +18,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
     parser.add_argument(
         "measure",
-        choices=("steps", "time"),
-        help="steps: tune, and find the shortest runs that match AdamW. time: rerun those",
+        choices=("steps", "time", "swap"),
+        help="steps: tune, and find the shortest runs that match AdamW. time: rerun those. "
+        "swap: recommended against AdamW, at the same rates",
     )
     parser.add_argument(
         "--results",
@@ -31,7 +32,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     results = Results(args.results)
-    outcomes = {task: compare(results.loss, task, list(CONTENDERS)) for task in TASKS}
+    if args.measure == "swap":
+        print(swap.table(results.loss))
+        return
+    names = {task: list(CONTENDERS) for task in TUNED} | {"wide text": [RECOMMENDED]}
+    outcomes = {task: compare(results.loss, task, names[task]) for task in TUNED}
     if args.measure == "time":
         print(report.time_table(outcomes))
     else:

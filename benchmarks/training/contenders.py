@@ -1,6 +1,6 @@
 """The optimizers, and the settings that the search may choose among."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from shampoo_ref.adapters import torch as ours
 
 Settings = dict[str, Any]
 
-BASELINE = "AdamW"
+BASELINE, RECOMMENDED = "AdamW", "recommended"
 
 # The search moves between neighbours on each scale.
 SCALES: Mapping[str, tuple[float, ...]] = {
@@ -36,16 +36,14 @@ _START = {
 class Contender(NamedTuple):
     """The options that are never tuned, and where the search starts for the others."""
 
-    optimizer: type[torch.optim.Optimizer]
+    optimizer: Callable[..., torch.optim.Optimizer]
     fixed: Settings
     start: Settings
-    tuned: bool = True
 
 
 _STALE = {"merge": "first", "refresh_every": 10}
 _GRAFTED = _STALE | {"graft": "adam", "bias_correction": True}
 _SHAMPOO_START = _START | {"exponents": 0.25, "eps": 1e-12}
-_RECIPE = _SHAMPOO_START | {"lr": 0.02, "diagonal_lr": 0.02, "beta1": 0.8, "exponents": 0.5}
 
 CONTENDERS = {
     BASELINE: Contender(torch.optim.AdamW, {"fused": True}, _START),
@@ -54,14 +52,22 @@ CONTENDERS = {
     # Its factors start at I. With β = 0.95, forgetting that would take half of a run.
     "KLShampoo": Contender(ours.KLShampoo, _GRAFTED, _START | {"beta2": 0.8}),
     "Muon": Contender(ours.Muon, {"merge": "first"}, _START),
-    "the recipe": Contender(ours.AdamWShampoo, _GRAFTED, _RECIPE, tuned=False),
+    RECOMMENDED: Contender(ours.recommended, {"weight_decay": 0.1}, {"lr": 0.005}),
 }
 
 
-def build(name: str, model: torch.nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    """Embeddings, biases and norms take AdamW's step, at their own rate and with no decay."""
+def build(
+    name: str, model: torch.nn.Module, settings: Settings, output: str
+) -> torch.optim.Optimizer:
+    """Embeddings, biases and norms take AdamW's step, at their own rate and with no decay.
+
+    The `output` layer goes with the other matrices, except in `recommended`.
+    """
     options = CONTENDERS[name].fixed | settings
-    del options["warmup"]
+    options.pop("warmup", None)
+    if name == RECOMMENDED:
+        return CONTENDERS[name].optimizer(model, **options)
     options["betas"] = options.pop("beta1"), options.pop("beta2")
-    groups = ours.mixed_groups(model, lr=options.pop("diagonal_lr"), weight_decay=0.0)
+    roles = {output: "matrix"} if output else None
+    groups = ours.mixed_groups(model, roles=roles, lr=options.pop("diagonal_lr"), weight_decay=0.0)
     return CONTENDERS[name].optimizer(groups, **options)

@@ -74,11 +74,9 @@ def _measure(loss: Callable[[Run], float], task: str, name: str, target: float |
     run = functools.partial(Run, task, name)
     # Each is tuned near the length at which it is judged, which gives AdamW twice the steps.
     tuning_steps = longest if target is None else longest // 2
-    settings, trials = CONTENDERS[name].start, []
-    if CONTENDERS[name].tuned:
-        settings, trials = search(
-            lambda trial: loss(run(trial, tuning_steps, TUNING_SEED, "tune")), settings
-        )
+    settings, trials = search(
+        lambda trial: loss(run(trial, tuning_steps, TUNING_SEED, "tune")), CONTENDERS[name].start
+    )
     losses: dict[int, list[float]] = {}
 
     def mean_loss(steps: int) -> float:

@@ -23,7 +23,7 @@ def steps_table(outcomes: Outcomes) -> str:
         losses = outcome.losses[steps or longest], outcome.losses[longest // 2]
         rows.append([task, name, *cells, *map(_spread, losses)])
     header = "task", "optimizer", "steps", "× AdamW's", "test loss", "in half of AdamW's steps"
-    return _markdown(header, rows)
+    return markdown(header, rows)
 
 
 def settings_table(outcomes: Outcomes) -> str:
@@ -31,7 +31,7 @@ def settings_table(outcomes: Outcomes) -> str:
     for task, name, (settings, trials, *_) in _each(outcomes):
         values = [f"{settings[key]:.3g}" if key in settings else "" for key in SCALES]
         rows.append([task, name, len(trials), *values])
-    return _markdown(["task", "optimizer", "trials", *SCALES], rows)
+    return markdown(["task", "optimizer", "trials", *SCALES], rows)
 
 
 def time_table(outcomes: Outcomes) -> str:
@@ -47,7 +47,7 @@ def time_table(outcomes: Outcomes) -> str:
             cells = [f"{figure:.2f}" for figure in figures]
             rows.append([task, name, run.steps, *cells, f"{evaluate(run, model):.3f}"])
     header = "task", "optimizer", "steps", "ms a step", "seconds", "× AdamW's", "test loss"
-    return _markdown(header, rows)
+    return markdown(header, rows)
 
 
 def plot(outcomes: Outcomes, path: Path) -> None:
@@ -83,7 +83,7 @@ def _spread(losses: list[float]) -> str:
     return f"{statistics.fmean(losses):.3f} ({min(losses):.3f}–{max(losses):.3f})"
 
 
-def _markdown(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+def markdown(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     names = list(header)
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (names, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(names), *lines[1:]])

@@ -39,9 +39,9 @@ def train(run: Run) -> tuple[nn.Module, float]:
     model = task.model()
     epochs = math.ceil(run.steps * task.batch_size / len(inputs))
     order = torch.cat([torch.randperm(len(inputs)) for _ in range(epochs)])
-    optimizer = build(run.optimizer, model, run.settings)
+    optimizer = build(run.optimizer, model, run.settings, task.output)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: lr_factor(step, run.steps, run.settings["warmup"])
+        optimizer, lambda step: lr_factor(step, run.steps, run.settings.get("warmup", 0.1))
     )
     start = time.perf_counter()
     for batch in order.split(task.batch_size)[: run.steps]:

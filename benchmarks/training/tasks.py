@@ -1,4 +1,4 @@
-"""Two small tasks on real data, each split three ways."""
+"""Small tasks on real data, each split three ways."""
 
 import functools
 import gzip
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 CONTEXT = 32
+_MLP_CONTEXT = 8
 CHARACTERS = 96  # Printable ASCII, and the newline.
 
 Examples = tuple[Tensor, Tensor]
@@ -26,6 +27,7 @@ class Task(NamedTuple):
     splits: Callable[[], dict[str, Examples]]
     batch_size: int
     steps: int
+    output: str = ""  # The name of the output layer's weight.
 
 
 class Block(nn.Module):
@@ -59,6 +61,29 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.characters(text) + self.positions.weight))
 
 
+def gpt2(width: int) -> nn.Module:
+    """With GPT-2's small initial weights."""
+    model = Transformer(width, heads=width // 64, depth=1)
+    for param in model.parameters():
+        if param.ndim > 1:
+            nn.init.normal_(param, std=0.02)
+    return model
+
+
+def text_mlp(width: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Embedding(CHARACTERS, 16), nn.Flatten(), nn.Linear(16 * _MLP_CONTEXT, width)),
+        *(nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, CHARACTERS)),
+    )
+
+
+def image_mlp(width: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Flatten(), nn.Linear(28 * 28, width), nn.ReLU()),
+        *(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)),
+    )
+
+
 def conv_net() -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 16, 4, stride=2), nn.GELU()),
@@ -83,6 +108,18 @@ def king_james_bible() -> dict[str, Examples]:
 
 
 @functools.cache
+def next_characters() -> dict[str, Examples]:
+    """A few characters, and the one that follows them."""
+    return {
+        name: (
+            text.reshape(-1, _MLP_CONTEXT),
+            following[:, _MLP_CONTEXT - 1 :: _MLP_CONTEXT].flatten(),
+        )
+        for name, (text, following) in king_james_bible().items()
+    }
+
+
+@functools.cache
 def fashion_mnist() -> dict[str, Examples]:
     """The last 10,000 training images are held out for tuning."""
     if not FASHION_MNIST.is_dir():
@@ -104,7 +141,22 @@ def _labelled_images(prefix: str) -> Examples:
     return (pixels - 0.286) / 0.353, read("labels-idx1", 8).long()  # The training set's moments.
 
 
-TASKS = {
-    "text": Task(Transformer, king_james_bible, batch_size=32, steps=500),
-    "images": Task(conv_net, fashion_mnist, batch_size=128, steps=500),
+# The tasks on which every optimizer is tuned, and one for `recommended` and AdamW alone.
+TUNED = {
+    "text": Task(Transformer, king_james_bible, 32, 500, "head.1.weight"),
+    "images": Task(conv_net, fashion_mnist, 128, 500, "9.weight"),
+    "wide text": Task(lambda: Transformer(128, 2, 1), king_james_bible, 256, 300, "head.1.weight"),
 }
+# Those on which `recommended` takes AdamW's place, with nothing tuned.
+SWAPPED = {
+    "text MLP 64, batch 256": Task(lambda: text_mlp(64), next_characters, 256, 200),
+    "text MLP 384, batch 32": Task(lambda: text_mlp(384), next_characters, 32, 200),
+    "text MLP 512, batch 16": Task(lambda: text_mlp(512), next_characters, 16, 200),
+    "image MLP 256, batch 64": Task(lambda: image_mlp(256), fashion_mnist, 64, 200),
+    "conv net, batch 16": Task(conv_net, fashion_mnist, 16, 200),
+    "conv net, batch 256": Task(conv_net, fashion_mnist, 256, 200),
+    "transformer 64, batch 256": Task(lambda: gpt2(64), king_james_bible, 256, 100),
+    "transformer 192, batch 16": Task(lambda: gpt2(192), king_james_bible, 16, 200),
+    "transformer 512, batch 16": Task(lambda: gpt2(512), king_james_bible, 16, 100),
+}
+TASKS = TUNED | SWAPPED

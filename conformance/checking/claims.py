@@ -10,7 +10,7 @@ from shampoo_ref.conformance.checking.suspects import Cause, answer, without
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.generation.levels import UNGENERATED, only_refuses, words_of
 from shampoo_ref.conformance.oracle.conventions import CONVENTIONS
-from shampoo_ref.conformance.port import Capabilities, PortError
+from shampoo_ref.conformance.port import PER_AXIS, Capabilities, PortError, claim_for
 from shampoo_ref.conformance.ports.backends.base import METHODS, PRIMITIVES
 
 
@@ -23,7 +23,7 @@ def refuse_unknown(claims: Capabilities) -> None:
         _require("algorithm", algorithm, [*METHODS, *PRIMITIVES])
         for claim in options or ():
             name, has_value, value = claim.partition("=")
-            _require("option", name, [*declared, "axis", "keep", "weight", "exponent"])
+            _require("option", name, [*declared, PER_AXIS, "axis", "keep", "weight", "exponent"])
             if has_value and name in declared and not _is_number(value):
                 _require("value", claim, [f"{name}={word}" for word in words_of(declared[name])])
     for name in claims.conventions:
@@ -75,10 +75,11 @@ def _option_claims(claims: Capabilities, algorithm: str) -> Iterator[str]:
 
 def _decides(claim: str, trials: Sequence[Trial], claims: Capabilities) -> bool:
     """Whether a port that ignored the option would fail one of these."""
-    name, has_value, value = claim.partition("=")
+    claimed, has_value, value = claim.partition("=")
     for trial in trials:
         case = trial.vector.case
-        if name not in case.options or (has_value and str(case.options[name]) != value):
+        name = next((n for n, x in case.options.items() if claim_for(n, x) == claimed), "")
+        if not name or (has_value and str(case.options[name]) != value):
             continue
         if trial.outputs is None or trial.is_wrong:
             return True

@@ -90,7 +90,10 @@ class Designer:
         if profile == "bfloat16" and claimed.get("block_size") == 4:
             claimed["block_size"] = 49
         given = effective(
-            claimed | {n: v for n, v in self.base.items() if n not in claimed}, shape, profile
+            self.algorithm,
+            claimed | {n: v for n, v in self.base.items() if n not in claimed},
+            shape,
+            profile,
         )
         return Recipe(
             algorithm=self.algorithm,
@@ -185,7 +188,7 @@ class Designer:
             "nesterov": self.algorithm != "muon",
         }
         own = {name: value for name, value in own.items() if self._has(name, value)}
-        if profile == "bfloat16":
+        if profile == "bfloat16" or (self.algorithm == "muon" and len(shape) > 2):
             own.pop("block_size", None)
         for extra in claims.features:
             more = {"own_options": own} if extra == "own_options" else {}

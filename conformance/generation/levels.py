@@ -5,7 +5,7 @@ from typing import Any
 
 from shampoo_ref.algorithms.declarations import Declaration
 from shampoo_ref.conformance.model import Option
-from shampoo_ref.conformance.oracle.run import merged_shape
+from shampoo_ref.conformance.oracle.run import array_shape
 from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS
 
@@ -21,7 +21,10 @@ _NUMBERS: dict[str, list[Any]] = {
     "eps": [2.0**-6, 2.0**-10],
     "delta": [0.25, 1.0],
     "weight_decay": [0.25],
-    "block_size": [4],
+    "batch_axes": [[0]],
+    "block_size": [4, EACH_AXIS],
+    "relative_ridge": [0.125],
+    "graft_gain": [2.5],
     "merge": [6],
     "max_dim": [3],
     "start_step": [4],
@@ -32,7 +35,8 @@ _NUMBERS: dict[str, list[Any]] = {
 }
 _FOR_ANY_OTHER = (0.5, 3, [0.5, 0.75])  # An option gets the first of these that it accepts.
 ALWAYS_GIVEN = ("lr", "betas", "eps", "delta")
-_WITH_DIAGONAL = {"diagonal", "weight_decay", "nesterov", "graft_beta", "graft_eps", "block_size"}
+_OF_GRAFTING = {"graft_beta", "graft_eps", "graft_gain"}
+_WITH_DIAGONAL = {"diagonal", "weight_decay", "nesterov", "block_size", *_OF_GRAFTING}
 
 
 def levels(claims: Capabilities, algorithm: str) -> dict[str, list[Any]]:
@@ -73,26 +77,39 @@ def only_refuses(algorithm: str, name: str) -> bool:
     return (algorithm, name) == ("full_matrix_adagrad", "max_dim")
 
 
-def effective(options: dict[str, Any], shape: tuple[int, ...], profile: str) -> dict[str, Option]:
+def effective(
+    algorithm: str, options: dict[str, Any], shape: tuple[int, ...], profile: str
+) -> dict[str, Option]:
     """Without what is refused or changes nothing. Of p, q and exponents, the first stays."""
     kept = {name: value for name, value in options.items() if value is not None}
-    merged = merged_shape(shape, kept.get("merge"))
+    if len(shape) < 2 or profile == "bfloat16" or kept.get("diagonal"):
+        kept.pop("batch_axes", None)
+    if algorithm == "muon" and len(array_shape(shape, kept)) > 2:  # It is folded whole.
+        kept = {name: value for name, value in kept.items() if name not in ("merge", "block_size")}
+    merged = array_shape(shape, kept)
     powers = [name for name in kept if name in ("p", "q", "exponents")]
     idle = set(powers[1:]) | ({"p", "q"} if len(merged) != 2 else set())
-    if merged == shape:
+    if merged == shape["batch_axes" in kept :]:
         idle.add("merge")
     if kept.get("diagonal"):
         idle |= kept.keys() - _WITH_DIAGONAL - set(ALWAYS_GIVEN)
     elif kept.get("graft") in (None, "sgd"):
         idle |= {"graft_beta", "graft_eps"}
     if "graft" not in kept:
-        idle.add("start_step")
+        idle |= {"start_step"} if kept.get("diagonal") else {"start_step", "graft_gain"}
     if kept.get("graft") == "adagrad":
         idle.add("graft_beta")
     if profile == "bfloat16" and kept.get("iterations") == "exact":
         idle.add("iterations")
     if kept.get("exponents") == EACH_AXIS:
         kept["exponents"] = [(3 - axis % 3) / 8 for axis in range(len(merged))]
+    if kept.get("block_size") == EACH_AXIS:  # The last axis is cut unevenly, the short piece first.
+        *others, last = merged
+        kept["block_size"] = [
+            *[None] * len(others),
+            [n for n in (last // 2, last - last // 2) if n],
+        ]
+        idle |= {"block_size"} if kept.get("diagonal") else set()
     return {name: value for name, value in kept.items() if name not in idle}
 
 

@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shampoo_ref.conformance.model import Case
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Exact, exact, zeros
@@ -34,20 +35,21 @@ Oracle = Callable[[Arithmetic, Block], Exact]
 
 def run(oracle: Oracle, ar: Arithmetic, case: Case) -> list[dict[str, Exact]]:
     """Each step's outputs. A step case also gives the state after its last step."""
-    options = {name: _option(ar, value) for name, value in case.options.items()}
+    options = {
+        n: _option(ar, x) for n, x in case.options.items() if n not in ("batch_axes", "block_size")
+    }
     if case.tier == "primitive":
         operands = {name: exact(array.numpy()) for name, array in case.operands.items()}
         primitive: Callable[..., Exact] = PRIMITIVES[case.algorithm]
         return [{"result": ar.stored(primitive(ar, **operands, **options))}]
 
     shape = case.start().shape
-    merged = merged_shape(shape, options.get("merge"))
-    param = exact(case.start()).reshape(merged)
+    param = exact(case.start()).ravel()
     given = {name: exact(array.numpy()) for name, array in case.state.items()}
-    blocks = [(index, dict(given)) for index in cut(merged, options.get("block_size"))]
+    blocks = [(index, dict(given)) for index in block_indices(shape, case.options)]
     outputs = []
     for k, gradient in enumerate(case.gradients, case.steps_taken + 1):
-        grad, update = exact(gradient.numpy()).reshape(merged), zeros(*merged)
+        grad, update = exact(gradient.numpy()).ravel(), zeros(len(param))
         for index, state in blocks:
             block = Block(case.algorithm, options, k, param[index], ar.stored(grad[index]), state)
             update[index] = ar.stored(oracle(ar, block))
@@ -76,11 +78,28 @@ def merged_shape(shape: tuple[int, ...], merge: int | str | None) -> tuple[int, 
     return shape or (1,)
 
 
-def cut(shape: tuple[int, ...], size: int | None) -> list[tuple[slice, ...]]:
-    """The index of each block."""
-    size = size or max(*shape, 1)
-    pieces = [[slice(at, at + size) for at in range(0, length, size)] for length in shape]
-    return list(itertools.product(*pieces))
+def array_shape(shape: tuple[int, ...], options: Mapping[str, Any]) -> tuple[int, ...]:
+    """The merged shape of each of the arrays that the batch axes count."""
+    batch = [axis % len(shape) for axis in options.get("batch_axes") or ()]
+    rest = tuple(length for axis, length in enumerate(shape) if axis not in batch)
+    return merged_shape(rest, options.get("merge"))
+
+
+def block_indices(shape: tuple[int, ...], options: Mapping[str, Any]) -> list[NDArray[np.intp]]:
+    """For each block, where its entries lie in the flattened parameter."""
+    batch, merged = options.get("batch_axes") or [], array_shape(shape, options)
+    places = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), batch, range(len(batch)))
+    sizes = options.get("block_size")
+    pieces = list(map(_pieces, merged, sizes if isinstance(sizes, list) else [sizes] * len(merged)))
+    arrays = places.reshape(math.prod(places.shape[: len(batch)]), *merged)
+    return [array[index] for array in arrays for index in itertools.product(*pieces)]
+
+
+def _pieces(length: int, size: int | list[int] | None) -> list[slice]:
+    if isinstance(size, list):
+        return [slice(sum(size[:at]), sum(size[: at + 1])) for at in range(len(size))]
+    size = size or max(length, 1)
+    return [slice(at, at + size) for at in range(0, length, size)]
 
 
 def _option(ar: Arithmetic, value: Any) -> Any:

@@ -74,10 +74,10 @@ class PlainPort(Port):
                 case.steps_taken,
                 track.param.shape,
             )
-            param = track.param.numpy(dtype).reshape(self.merged_shape(shape))
+            param = track.param.numpy(dtype).ravel()
             given = {name: array.numpy(self.dtype) for name, array in case.state.items()}
             blocks = [
-                (index, self.first_state(given, param[index])) for index in self.blocks(param.shape)
+                (index, self.first_state(given, param[index])) for index in self.places(shape)
             ]
             for at, gradient in enumerate(track.gradients):
                 before = param.astype(float)
@@ -97,6 +97,17 @@ class PlainPort(Port):
 
     # Shapes
 
+    def places(self, shape: Shape) -> list[Floats]:
+        """For each block, where its entries lie in the flattened parameter."""
+        arrays = self.unstack(np.arange(math.prod(shape)).reshape(shape))
+        merged = [array.reshape(self.merged_shape(array.shape)) for array in arrays]
+        return [array[index] for array in merged for index in self.blocks(array.shape)]
+
+    def unstack(self, array: Floats) -> list[Floats]:
+        batch = self.options.get("batch_axes", [])
+        moved = np.moveaxis(array, batch, range(len(batch)))
+        return [moved[(*index, ...)] for index in np.ndindex(moved.shape[: len(batch)])]
+
     def merged_shape(self, shape: Shape) -> Shape:
         merge = self.options.get("merge")
         if isinstance(merge, int):
@@ -115,9 +126,17 @@ class PlainPort(Port):
         return (*self.join([*rest, left], limit), right)
 
     def blocks(self, shape: Shape) -> list[tuple[slice, ...]]:
-        size = self.options.get("block_size", max(*shape, 1))
-        edges = [itertools.pairwise([*self.cuts(length, size), length]) for length in shape]
+        edges = []
+        for length, size in zip(shape, self.block_sizes(len(shape)), strict=True):
+            if isinstance(size, list):
+                edges.append(itertools.pairwise(itertools.accumulate(size, initial=0)))
+            else:
+                edges.append(itertools.pairwise([*self.cuts(length, size or length or 1), length]))
         return list(itertools.product(*(itertools.starmap(slice, pairs) for pairs in edges)))
+
+    def block_sizes(self, order: int) -> list[Any]:
+        sizes = self.options.get("block_size")
+        return sizes if isinstance(sizes, list) else [sizes] * order
 
     def cuts(self, length: int, size: int) -> list[int]:
         """Where an axis's pieces start."""
@@ -161,6 +180,9 @@ class PlainPort(Port):
         powers: Floats = (np.maximum(values, 0) + ridge) ** -exponent
         return powers
 
+    def raised_eps(self, factor: Floats, eps: float) -> float:
+        return float(max(eps, self.options.get("relative_ridge", 0) * self.norm(factor)))
+
     def inverse_root(self, factor: Floats, exponent: float, eps: float) -> Floats:
         if factor.ndim == 1:
             return self.power(factor, exponent, eps)
@@ -183,6 +205,7 @@ class PlainPort(Port):
         return float(self.options.get("graft_beta", self.options.get("betas", [0.999])[-1]))
 
     def grafted(self, method: str, grad: Floats, signal: Floats) -> Floats:
+        signal = self.options.get("graft_gain", 1) * signal
         if method == "sgd":
             return signal
         keep, weight = (1, 1) if method == "adagrad" else (self.graft_beta(), 1 - self.graft_beta())
@@ -223,7 +246,7 @@ class PlainPort(Port):
 
     def least_gain(self, factor: Floats, exponent: float, eps: float) -> float:
         trace = np.float64(factor.trace() if factor.ndim == 2 else factor.sum())
-        return float((trace + eps) ** -exponent)
+        return float(((1 + self.options.get("relative_ridge", 0)) * trace + eps) ** -exponent)
 
     def limit(self, direction: Floats, norm: float) -> Floats:
         return self.with_norm(direction, min(norm, self.norm(direction)))

@@ -1,6 +1,7 @@
 """Read a recorded run from an .npz file. docs/replay.md describes its keys."""
 
 import dataclasses
+import json
 import math
 import zipfile
 import zlib
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from shampoo_ref import methods
 from shampoo_ref.algorithms.declarations import FLAG, NONE, Options, as_builtin, one_of, option
 from shampoo_ref.algorithms.method import Method
+from shampoo_ref.conformance.replay.rounding import FoldingMuon
 
 FORMAT_VERSION = 1
 EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -122,6 +124,8 @@ class Recording:
     def _methods(self, name: str, shape: tuple[int, ...]) -> list[Method]:
         """The algorithm with its options, at each step."""
         method_class = _method_class(self._setting("algorithm", name, "adamw_shampoo"))
+        if method_class is methods.Muon and len(shape) > 3:
+            method_class = FoldingMuon
         declared, steps = method_class.declarations(), shape[0]
         # A recording that leaves an option out means its value, and is not asked to choose one.
         unset = {key: found.unset for key, found in declared.items() if found.unset is not None}
@@ -150,6 +154,8 @@ class Recording:
 
     def _given(self, options: type[Options], name: str) -> dict[str, Any]:
         given = {key: self._setting(key, name) for key in options.declarations()}
+        if isinstance(given.get("block_size"), str):  # An array cannot hold None, or be ragged.
+            given["block_size"] = json.loads(given["block_size"])
         return {key: value for key, value in given.items() if value is not None}
 
     def _setting(self, option: str, name: str, default: Any = None) -> Any:

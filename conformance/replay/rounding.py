@@ -64,8 +64,14 @@ class NoisyBackend(Backend):
         return self.disturb(matrices, norms / math.sqrt(matrices.shape[-2]))
 
 
+class FoldingMuon(Muon):
+    """A recorded Muon has taken each tensor as its first axis against the rest."""
+
+    folds_tensors = True
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NarrowMuon(Muon):
+class NarrowMuon(FoldingMuon):
     """Muon as it is usually written for 16 bits. Our own iteration would round quite differently.
 
     It runs on a `NoisyBackend`. `boost` is how much coarser the iteration is than the state.

@@ -7,9 +7,9 @@ from shampoo_ref.algorithms.composite.options import PENALTIES, CompositeOptions
 from shampoo_ref.algorithms.composite.problem import Problem
 from shampoo_ref.algorithms.composite.step import composite_update
 from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, option
-from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.method import Cost, Step
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
-from shampoo_ref.backend import Array, Entries
+from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.linalg.factors import accumulate_gram
 from shampoo_ref.linalg.roots import normalize
 
@@ -48,6 +48,9 @@ class FullMatrixAdaGrad(CompositeOptions):
                     f"{name} needs delta. With delta=0 the penalty wipes out, in one step, all "
                     "that no gradient has pointed at yet. Try the size of one gradient's norm"
                 )
+
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(6 * math.prod(shape) ** 2, (math.prod(shape),))
 
     def init(self, step: Step) -> Entries:
         size = math.prod(step.shape)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 from shampoo_ref.algorithms.declarations import DECAY, FLAG, POSITIVE, option, sequence_of
 from shampoo_ref.algorithms.method import Method
@@ -30,6 +31,11 @@ class MixedMethod(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_normal(self, "eps")
+
+    def effective(self, settings: dict[str, Any], shape: Shape) -> dict[str, Any]:
+        if not settings["diagonal"]:
+            return settings
+        return {name: settings[name] for name in ("diagonal", "eps", "state_dtype")}
 
     def delegate(self, shape: Shape) -> Method:
         return self.adamw if self.diagonal else self

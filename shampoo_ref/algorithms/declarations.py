@@ -92,6 +92,10 @@ def option(
     return dataclasses.field(default=default, metadata={"option": declaration})
 
 
+def without(values: Mapping[str, T], *names: str) -> dict[str, T]:
+    return {name: value for name, value in values.items() if name not in names}
+
+
 def as_builtin(value: Any) -> Any:
     """`value` in Python's own types, which every backend promotes in the same way."""
     if hasattr(value, "tolist"):

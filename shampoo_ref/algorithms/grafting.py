@@ -18,13 +18,13 @@ def statistics(options: KroneckerOptions, step: Step, state: Entries) -> Entries
 
 
 def diagonal_direction(options: KroneckerOptions, step: Step, state: Entries) -> Array:
-    """A = signal / (√V + ε), or the signal itself for SGD. Only Adam corrects V's bias."""
+    """A = γ·signal / (√V + ε), or γ·signal for SGD. Only Adam corrects V's bias."""
+    gain = options.graft_gain
     if "squares" not in state:
-        return state["signal"]
-    squares = state["squares"]
-    if options.graft_kind == "adam":
-        squares = step.debias(squares, squares_decay(options))
-    return state["signal"] / (step.xp.sqrt(squares) + options.graft_eps)
+        return gain * state["signal"]
+    correction = step.debias(1.0, squares_decay(options)) if options.graft_kind == "adam" else 1.0
+    spread = step.xp.sqrt(state["squares"]) * (correction**0.5 / gain)
+    return state["signal"] / (spread + options.graft_eps / gain)
 
 
 def graft(options: KroneckerOptions, step: Step, state: Entries) -> Array:

@@ -2,13 +2,35 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, Options, one_of, option
+from shampoo_ref.algorithms.declarations import (
+    COUNT,
+    NON_NEGATIVE,
+    NONE,
+    Options,
+    Rule,
+    one_of,
+    option,
+    sequence_of,
+)
 from shampoo_ref.backend import Array, Backend, Entries, Shape
 
 T = TypeVar("T")
+
+# The options that say how a parameter is cut into blocks. No stage reads them.
+LAYOUT = ("batch_axes", "merge", "block_size")
+_AXIS = Rule("an integer", lambda value: type(value) is int)
+_CUTS = Rule("a length, None or a sequence of lengths", (COUNT | NONE | sequence_of(COUNT)).accepts)
+
+
+class Cost(NamedTuple):
+    """One block's arithmetic, roughly."""
+
+    products: float  # The flops of every step.
+    decomposed: Shape = ()  # The sizes of the matrices that a refresh decomposes.
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,9 +54,10 @@ class Step:
     def xp(self) -> Any:
         return self.backend.xp
 
-    def zeros(self, *shape: int) -> Array:
-        """A stack of zeros shaped `(blocks, *shape)`."""
-        return self.xp.zeros((self.blocks, *shape), dtype=self.dtype, device=self.device)
+    def zeros(self, *shape: int, dtype: Any = None) -> Array:
+        """A stack of zeros shaped `(blocks, *shape)`, by default in the state's dtype."""
+        dtype = self.dtype if dtype is None else dtype
+        return self.xp.zeros((self.blocks, *shape), dtype=dtype, device=self.device)
 
     def eye(self, size: int) -> Array:
         """A stack of identity matrices."""
@@ -84,10 +107,17 @@ class Method(Options):
     weight_decay: float = option(
         0.0, NON_NEGATIVE, "Decoupled decay λ: X ← (1−λη)X − ηU.", traceable=True, saved=False
     )
-    block_size: int | None = option(
+    batch_axes: tuple[int, ...] | None = option(
         None,
-        COUNT | NONE,
-        "Cut each axis into independent pieces of at most this length, the remainder last.",
+        sequence_of(_AXIS) | NONE,
+        "The axes that count independent arrays, such as experts or scanned layers. Each array "
+        "steps as it would alone, and the other options see the remaining axes.",
+    )
+    block_size: int | tuple[int | tuple[int, ...] | None, ...] | None = option(
+        None,
+        COUNT | NONE | sequence_of(_CUTS),
+        "Cut each axis into independent pieces of at most this length, the remainder last. With "
+        "one entry for each axis, None leaves it whole, and a sequence gives its pieces' lengths.",
     )
     merge: int | Literal["first", "last"] | None = option(
         None,
@@ -132,6 +162,21 @@ class Method(Options):
     def needs_params(self) -> bool:
         """Whether a stage reads `step.param`."""
         return not isinstance(self.weight_decay, int | float) or self.weight_decay != 0
+
+    @property
+    def is_entrywise(self) -> bool:
+        """Whether each entry steps alone, as in AdamW. The layout then changes no result."""
+        return bool(getattr(self, "diagonal", False))
+
+    def effective(self, settings: dict[str, Any], shape: Shape) -> dict[str, Any]:
+        """Of any run's recorded options, those that act on blocks of this shape."""
+        return settings
+
+    def cost(self, shape: Shape) -> Cost:
+        """By default, that of a Gram matrix, a root and a mode product for each axis."""
+        longest = 0 if self.is_entrywise else getattr(self, "max_dim", None) or math.inf
+        sizes = tuple(size for size in shape if size <= longest)
+        return Cost(math.prod(shape) * (4 * sum(sizes) + 10), sizes)
 
     def delegate(self, shape: Shape) -> "Method":
         """The method whose stages run on blocks of this shape."""

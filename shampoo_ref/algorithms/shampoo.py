@@ -43,7 +43,7 @@ class AdamWShampoo(AdamWShampooOptions):
             f"root{axis}": (self.estimate(step, state[f"factor{axis}"]), exponent)
             for axis, exponent in self.axis_exponents(step.shape).items()
         }
-        return inverse_roots(step.backend, powers, self.eps, self.solver)
+        return inverse_roots(step.backend, powers, self.eps, self.solver, self.relative_ridge)
 
     def direction(self, step: Step, state: Entries) -> Entries:
         """U = L's root · M · R's root."""

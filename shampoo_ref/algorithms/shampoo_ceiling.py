@@ -26,5 +26,7 @@ def shampoo_ceiling(
         fresh = (zero + options.eps) ** -exponent + (zero + ulp) ** -exponent
         preconditioned = preconditioned * (norms.get(f"root{axis}", 0) + fresh)
 
-    direction = signal * (1 + 1 / options.graft_eps) if options.graft_kind else preconditioned
+    grafted = signal * (1 + 1 / options.graft_eps) * (1 + options.graft_gain)
+    direction = grafted if options.graft_kind else preconditioned
+    seconds = seconds + (seconds + options.graft_eps + 1) / options.graft_gain
     return seconds + options.eps + preconditioned + direction, direction

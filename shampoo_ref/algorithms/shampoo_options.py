@@ -16,13 +16,18 @@ from shampoo_ref.algorithms.declarations import (
     one_of,
     option,
     sequence_of,
+    without,
 )
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.method import Cost, Method, Step
 from shampoo_ref.backend import Array, Entries, Shape
 
 DEFAULT_MAX_DIM = 4096
 _CONJUGATE_INDEX = number("a number in [1, inf]", lambda value: value >= 1)
 _CONJUGACY_TOLERANCE = 1e-12
+_ONLY_FOR_FACTORS = (
+    *("eps", "relative_ridge", "exponents", "p", "max_dim"),
+    *("refresh_every", "start_step", "graft", "bias_correction"),
+)
 
 
 def check_normal(method: Method, *names: str) -> None:
@@ -54,6 +59,12 @@ class KroneckerOptions(Method):
 
     eps: float = option(1e-12, POSITIVE, "The ridge ε, inside the root.", traceable=True)
     _: dataclasses.KW_ONLY
+    relative_ridge: float = option(
+        0.0,
+        DECAY,
+        "ρ: raise each factor's ridge to at least ρ‖A‖_F. It keeps the step out of directions "
+        "that the gradients have hardly visited.",
+    )
     exponents: float | tuple[float, ...] | None = option(
         None,
         POSITIVE | sequence_of(POSITIVE) | NONE,
@@ -84,6 +95,9 @@ class KroneckerOptions(Method):
     )
     graft_eps: float = option(
         1e-8, POSITIVE, "The grafted method's ε, outside its root.", traceable=True
+    )
+    graft_gain: float = option(
+        1.0, POSITIVE, "Multiply the grafted method's direction by this.", traceable=True
     )
     start_step: int | None = option(
         None,
@@ -144,6 +158,23 @@ class KroneckerOptions(Method):
         if start is not None:
             return (k == start) | ((k > start) & (k % every == 0))
         return every == 1 or (k <= every) | (k % every == 0)
+
+    def effective(self, settings: dict[str, Any], shape: Shape) -> dict[str, Any]:
+        if settings["diagonal"]:
+            return without(settings, *_ONLY_FOR_FACTORS)
+        if settings["graft"] is None:
+            settings = without(settings, "graft_gain")
+        if settings["graft"] in (None, "sgd"):
+            settings = without(settings, "graft_beta", "graft_eps")
+        if isinstance(exponents := settings["exponents"], tuple) and len(set(exponents)) == 1:
+            settings = settings | {"exponents": exponents[0]}
+        settings = settings | {"max_dim": min(settings["max_dim"], max(shape))}
+        return settings if len(shape) == 2 else without(settings, "p")
+
+    def cost(self, shape: Shape) -> Cost:
+        sizes = [shape[axis] for axis in self.axis_exponents(shape)]
+        full = tuple(size for size in sizes if size <= (self.max_dim or math.inf))
+        return Cost(math.prod(shape) * (4 * sum(full) + 10), full)
 
     def default_exponents(self, order: int) -> tuple[float, ...]:
         return (1 / (2 * order),) * order

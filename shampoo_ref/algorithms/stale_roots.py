@@ -30,10 +30,10 @@ def cap(shampoo: Any, step: Step, state: Entries) -> Entries:
 
 
 def _shortest_fresh_direction(shampoo: Any, step: Step, state: Entries) -> Array:
-    """‖N‖·Π(trace + ε)^(−e), since no eigenvalue of a factor is above its trace."""
+    """‖N‖·Π((1+ρ)·trace + ε)^(−e), since no eigenvalue or norm of a factor is above its trace."""
     xp, length = step.xp, block_norms(step.backend, state["signal"])
     for axis, exponent in shampoo.axis_exponents(step.shape).items():
         factor = shampoo.estimate(step, state[f"factor{axis}"])
         trace = xp.sum(factor if factor.ndim == 2 else xp.linalg.diagonal(factor), axis=1)
-        length = length * (trace + shampoo.eps) ** -exponent
+        length = length * ((1 + shampoo.relative_ridge) * trace + shampoo.eps) ** -exponent
     return length

@@ -1,5 +1,6 @@
 """Type aliases. The Array API has no static array type yet, so arrays are `Any`."""
 
+import functools
 from typing import Any, TypeAlias
 
 Array: TypeAlias = Any
@@ -10,3 +11,9 @@ Tree: TypeAlias = Any
 
 # The named arrays that a method keeps for a stack. Each has the block axis first.
 Entries: TypeAlias = dict[str, Array]
+
+
+@functools.lru_cache(typed=True)  # One library's dtypes are not to be compared with another's.
+def dtype_name(dtype: Any) -> str:
+    """Such as "float32", whichever library it is from."""
+    return str(dtype).rpartition(".")[2]

@@ -104,6 +104,10 @@ class Contract:
         """A copy, on `device`, of one of this backend's arrays or of a NumPy array."""
         return self.xp.asarray(array, device=device, copy=True)
 
+    def round_to(self, array: Array, dtype: str) -> Array:
+        """The nearest numbers that `dtype` holds, in the array's own dtype."""
+        return self.xp.astype(self.xp.astype(array, getattr(self.xp, dtype)), array.dtype)
+
     def is_dense(self, array: Any) -> bool:
         """Whether `array` is an ordinary array of this backend."""
         return (

@@ -6,26 +6,30 @@ from shampoo_ref.backend import Array, Backend
 _LEAST_FLOOR = 2.0**-42
 
 
-def root_by_eigh(backend: Backend, factors: Array, exponent: float, eps: Array) -> Array:
+def root_by_eigh(
+    backend: Backend, factors: Array, exponent: float, eps: Array, relative_ridge: float = 0.0
+) -> Array:
     """Q·diag(max(w, 0) + ε_A)^(−exponent)·Qᵀ, for each factor A = Q·diag(w)·Qᵀ."""
     xp = backend.xp
     normalized, scale = normalize(backend, factors, eps)
     values, vectors = backend.eigh(normalized)
     norm = xp.linalg.vector_norm(values, axis=1, keepdims=True)
-    ridged = xp.maximum(values, xp.zeros_like(norm)) + ridge(backend, norm, eps / scale)
+    shift = ridge(backend, norm, eps / scale, relative_ridge)
+    ridged = xp.maximum(values, xp.zeros_like(norm)) + shift
     # A matrix times its own transpose is symmetric, and half the work.
     return backend.gram(
         vectors * (ridged ** (-exponent / 2) * scale ** (-exponent / 2))[:, None, :]
     )
 
 
-def ridge(backend: Backend, norm: Array, eps: Array) -> Array:
+def ridge(backend: Backend, norm: Array, eps: Array, relative_ridge: float) -> Array:
     """ε_A = max(ε, floor·‖A‖_F): the ridge never falls below what is only rounding."""
-    return backend.xp.maximum(eps, ridge_floor(float(backend.xp.finfo(norm.dtype).eps)) * norm)
+    floor = ridge_floor(float(backend.xp.finfo(norm.dtype).eps), relative_ridge)
+    return backend.xp.maximum(eps, floor * norm)
 
 
-def ridge_floor(ulp: float) -> float:
-    return max(4 * ulp, _LEAST_FLOOR)
+def ridge_floor(ulp: float, relative_ridge: float = 0.0) -> float:
+    return max(4 * ulp, _LEAST_FLOOR, relative_ridge)
 
 
 def normalize(backend: Backend, factors: Array, floor: Array) -> tuple[Array, Array]:

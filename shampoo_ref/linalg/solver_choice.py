@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from shampoo_ref.backend import Array, Backend, Entries
 from shampoo_ref.linalg import iteration
-from shampoo_ref.linalg.factors import concat
+from shampoo_ref.linalg.factors import block_norms, concat
 from shampoo_ref.linalg.roots import normalize, ridge, ridge_floor, root_by_eigh
 
 _ITERATION_ULPS = 16  # What the iteration's own rounding can do to a root.
@@ -22,27 +22,42 @@ _FLAT_ROUNDS = 2
 
 
 def inverse_root(
-    backend: Backend, factors: Array, exponent: float, eps: Array, solver: str = "auto"
+    backend: Backend,
+    factors: Array,
+    exponent: float,
+    eps: Array,
+    solver: str = "auto",
+    relative_ridge: float = 0.0,
 ) -> Array:
-    """(A + ε_A·I)^(−exponent), by the ridge rule. A stack of diagonals takes plain ε.
+    """(A + ε_A·I)^(−exponent), by the ridge rule. For a stack of diagonals, it has no floor.
 
     `eps` is a number, or one for each block, shaped (blocks, 1).
     """
+    xp = backend.xp
     if factors.ndim == 2:
+        if relative_ridge:
+            norms = block_norms(backend, factors)[:, None]
+            eps = xp.maximum(relative_ridge * norms, xp.zeros_like(norms) + eps)
         return (factors + eps) ** -exponent
+
+    def by_eigh(factors: Array, eps: Array) -> Array:
+        return root_by_eigh(backend, factors, exponent, eps, relative_ridge)
+
     budget = backend.eigh_cost(factors) if solver == "auto" else _FORCED_BUDGETS[solver]
     p = iteration.degree(exponent)
     if not p or budget < _PER_ROUND + _BESIDES_ROUNDS:
-        return root_by_eigh(backend, factors, exponent, eps)
-    eps = backend.xp.zeros_like(factors[:, 0, :1]) + eps
-    roots, found = _root_by_products(backend, factors, p, eps, budget)
-    return backend.redo(
-        ~found, roots, lambda a, eps: root_by_eigh(backend, a, exponent, eps), (factors, eps)
-    )
+        return by_eigh(factors, eps)
+    eps = xp.zeros_like(factors[:, 0, :1]) + eps
+    roots, found = _root_by_products(backend, factors, p, eps, relative_ridge, budget)
+    return backend.redo(~found, roots, by_eigh, (factors, eps))
 
 
 def inverse_roots(
-    backend: Backend, requests: Mapping[str, tuple[Array, float]], eps: Array, solver: str
+    backend: Backend,
+    requests: Mapping[str, tuple[Array, float]],
+    eps: Array,
+    solver: str,
+    relative_ridge: float,
 ) -> Entries:
     """The root of each (factors, exponent). Alike ones, as L and R often are, share a call."""
     alike = defaultdict(list)
@@ -52,13 +67,13 @@ def inverse_roots(
     roots: Entries = {}
     for (shape, exponent, _), names in alike.items():
         joined = concat(backend.xp, [requests[name][0] for name in names])
-        found = inverse_root(backend, joined, exponent, eps, solver)
+        found = inverse_root(backend, joined, exponent, eps, solver, relative_ridge)
         roots.update(zip(names, backend.split(found, [shape[0]] * len(names)), strict=True))
     return roots
 
 
 def _root_by_products(
-    backend: Backend, factors: Array, p: int, eps: Array, budget: float
+    backend: Backend, factors: Array, p: int, eps: Array, relative_ridge: float, budget: float
 ) -> tuple[Array, Array]:
     """The roots that about `budget` products can reach, and which those are.
 
@@ -66,12 +81,12 @@ def _root_by_products(
     """
     xp, size = backend.xp, factors.shape[1]
     ulp = float(xp.finfo(factors.dtype).eps)
-    enough = iteration.rounds_for(p, 1 / (ridge_floor(ulp) - ulp))
+    enough = iteration.rounds_for(p, 1 / (ridge_floor(ulp, relative_ridge) - ulp))
     affords_any = budget >= _PER_ROUND * (enough + 1) + _BESIDES_ROUNDS
     rounds = enough if affords_any else _FLAT_ROUNDS
     normalized, scale = normalize(backend, factors, eps)
     scale, norm = scale[:, 0], backend.norms(normalized)
-    shift = ridge(backend, norm, eps[:, 0] / scale)
+    shift = ridge(backend, norm, eps[:, 0] / scale, relative_ridge)
 
     def iterate() -> tuple[Array, Array]:
         identity = xp.eye(size, dtype=factors.dtype, device=backend.device(factors))

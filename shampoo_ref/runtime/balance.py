@@ -16,14 +16,20 @@ _PASSES = 4
 
 def flops(method: Method, block: Shape, refresh: float | None = None) -> float:
     """`refresh` is 1 on a step that refreshes and 0 on another. By default, it is the average."""
-    if refresh is None:
-        refresh = 1 / getattr(method, "refresh_every", 1)
-    longest = (
-        0 if getattr(method, "diagonal", False) else getattr(method, "max_dim", None) or math.inf
-    )
-    sizes = [size for size in block if size <= longest]
-    products = math.prod(block) * (4 * sum(sizes) + _PASSES * _FLOPS_PER_PASS)
-    return products + refresh * sum(_EIGH_CUBIC * n**3 + _EIGH_QUADRATIC * n**2 for n in sizes)
+    products, sizes = method.cost(block)
+    share = refresh_share(method) if refresh is None else refresh
+    roots = sum(_EIGH_CUBIC * n**3 + _EIGH_QUADRATIC * n**2 for n in sizes)
+    return products + math.prod(block) * _PASSES * _FLOPS_PER_PASS + share * roots
+
+
+def arithmetic(method: Method, block: Shape) -> float:
+    """The flops of an average step, with no allowance for what else takes time."""
+    products, sizes = method.cost(block)
+    return products + refresh_share(method) * sum(_EIGH_CUBIC * n**3 for n in sizes)
+
+
+def refresh_share(method: Method) -> float:
+    return float(1 / getattr(method, "refresh_every", 1))
 
 
 def divide(

@@ -5,12 +5,18 @@ that axis alone, or not at all, is in this form already, so the common case cost
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from shampoo_ref.backend import Array, Backend
+import array_api_compat
+
+from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
-from shampoo_ref.runtime.layout import Piece, Region, Slot, Stack, Tiling, boxes
+from shampoo_ref.runtime.layout import Piece, Slot, Stack
+from shampoo_ref.runtime.tiling import Region, Tiling
+
+_OF_FACTORS = re.compile("factor|root|basis")  # A square block has the shape of these, too.
 
 
 def gather(backend: Backend, stack: Stack, arrays: Sequence[Array], dtype: Any) -> Array:
@@ -40,20 +46,59 @@ def assemble(xp: Any, tiling: Tiling, regions: Sequence[Array]) -> Array:
     """A whole parameter, from its regions as rows."""
     parts = [as_box(xp, rows, box) for rows, box in zip(regions, tiling.regions, strict=True)]
     for axis in reversed(range(len(tiling.merged))):
-        if tiling.runs_per_axis[axis] == 2:
-            parts = [xp.concat(parts[at : at + 2], axis=axis) for at in range(0, len(parts), 2)]
-    return parts[0] if tiling.merged == tiling.shape else xp.reshape(parts[0], tiling.shape)
+        if (runs := tiling.runs_per_axis[axis]) > 1:
+            starts = range(0, len(parts), runs)
+            parts = [xp.concat(parts[at : at + runs], axis=axis) for at in starts]
+    whole = _reshaped(xp, parts[0], tiling.arranged)
+    if order := tiling.order:
+        return xp.permute_dims(whole, tuple(map(order.index, range(len(order)))))
+    return whole
+
+
+def arrange(xp: Any, tiling: Tiling, array: Array) -> Array:
+    """A view of a parameter with its batch axes first."""
+    return xp.permute_dims(array, tiling.order) if tiling.order else array
 
 
 def cut_share(xp: Any, slot: Slot, array: Array) -> list[Array]:
     """A copy of this process's blocks of `array`: rows for each region, or None."""
-    merged = xp.reshape(array, slot.tiling.merged)
+    merged = xp.reshape(arrange(xp, slot.tiling, array), slot.tiling.merged)
     return [
-        xp.concat([_as_rows(xp, merged[box.slices], box) for box in boxes(region, held)])
+        xp.concat([_as_rows(xp, merged[box.slices], box) for box in region.boxes(held)])
         if held
         else None
         for region, held in zip(slot.tiling.regions, slot.share, strict=True)
     ]
+
+
+def retile(
+    old: Tiling,
+    new: Tiling,
+    regions: Sequence[Entries],
+    change: Callable[[Array], Array] = lambda whole: whole,
+) -> tuple[Entries, ...]:
+    """Cut the entries that are shaped like their blocks in another way. Others are left out."""
+    cut: tuple[Entries, ...] = tuple({} for _ in new.regions) if regions else ()
+    for name in regions[0] if regions else ():
+        if (whole := as_parameter(old, regions, name)) is not None:
+            xp = array_api_compat.array_namespace(whole)
+            whole = arrange(xp, new, xp.reshape(change(whole), new.shape))
+            merged = xp.reshape(whole, new.merged)
+            for region, entries in zip(new.regions, cut, strict=True):
+                rows = _as_rows(xp, merged[region.slices], region)
+                entries[name] = xp.reshape(rows, (region.blocks, *region.block))
+    return cut
+
+
+def as_parameter(tiling: Tiling, regions: Sequence[Entries], name: str) -> Array | None:
+    """An entry in the parameter's shape, or None if it is not shaped like its blocks."""
+    stacks = [entries.get(name) for entries in regions]
+    shapes = [(region.blocks, *region.block) for region in tiling.regions]
+    if [getattr(stack, "shape", None) for stack in stacks] != shapes or _OF_FACTORS.match(name):
+        return None
+    xp = array_api_compat.array_namespace(stacks[0])
+    rows = [xp.reshape(x, (-1, *shape[2:])) for x, shape in zip(stacks, shapes, strict=True)]
+    return assemble(xp, tiling, rows)
 
 
 def rows_of(xp: Any, array: Array, piece: Piece) -> Array:
@@ -62,8 +107,8 @@ def rows_of(xp: Any, array: Array, piece: Piece) -> Array:
         return array[piece.region][piece.offset * height : (piece.offset + piece.blocks) * height]
     if piece.is_verbatim:
         return array
-    slices = piece.slices
-    if piece.tiling.merged != piece.tiling.shape:
+    array, slices = arrange(xp, piece.tiling, array), piece.slices
+    if piece.tiling.merged != array.shape:
         array, slices = slab(array, piece)
         array = xp.reshape(array, (-1, *piece.tiling.merged[1:]))
     return _as_rows(xp, array if slices is None else array[slices], piece.box)
@@ -74,7 +119,7 @@ def slab(array: Array, piece: Piece) -> tuple[Array, tuple[slice, ...] | None]:
 
     Merging axes copies an array that is not row-major, and this keeps that copy small.
     """
-    shape, merged = piece.tiling.shape, piece.tiling.merged
+    shape, merged = array.shape, piece.tiling.merged
     if piece.slices is None:
         return array, None
     rows, each = piece.slices[0], merged[0] // shape[0]
@@ -84,18 +129,20 @@ def slab(array: Array, piece: Piece) -> tuple[Array, tuple[slice, ...] | None]:
 
 
 def as_box(xp: Any, rows: Array, box: Region) -> Array:
-    _, grid, block = box
-    if box.blocks == grid[0]:
-        return rows
-    axes = tuple(at for axis in range(len(block)) for at in (axis, len(block) + axis))
-    return xp.reshape(xp.permute_dims(xp.reshape(rows, grid + block), axes), box.extent)
+    if box.lies_end_to_end:
+        return _reshaped(xp, rows, box.extent)
+    grid, cell = box.grid, box.cell
+    axes = tuple(at for axis in range(len(cell)) for at in (axis, len(cell) + axis))
+    return xp.reshape(xp.permute_dims(xp.reshape(rows, grid + cell), axes), box.extent)
 
 
 def _as_rows(xp: Any, array: Array, box: Region) -> Array:
-    _, grid, block = box
-    if box.blocks == grid[0]:
-        return array
-    interleaved = xp.reshape(array, sum(zip(grid, block, strict=True), ()))
-    axes = range(2 * len(block))
-    grid_first = xp.permute_dims(interleaved, (*axes[::2], *axes[1::2]))
-    return xp.reshape(grid_first, (-1, *block[1:]))
+    if not box.lies_end_to_end:
+        interleaved = xp.reshape(array, sum(zip(box.grid, box.cell, strict=True), ()))
+        axes = range(interleaved.ndim)
+        array = xp.permute_dims(interleaved, (*axes[::2], *axes[1::2]))
+    return _reshaped(xp, array, (box.blocks * box.block[0], *box.block[1:]))
+
+
+def _reshaped(xp: Any, array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else xp.reshape(array, shape)

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.runtime import screen
+from shampoo_ref.runtime.balance import arithmetic
 from shampoo_ref.runtime.layout import Slot, factor_entries
 from shampoo_ref.runtime.model import Model
 from shampoo_ref.runtime.state import StackState, most_blocks, templates
@@ -17,6 +19,7 @@ from shampoo_ref.runtime.summary import format_bytes, summarize
 # Beside its new state, a step holds about this many copies of a block, and of each factor.
 _COPIES = 6
 _THREAD_BYTES = 2**27  # Of address space: a new thread's stack, its heap, and BLAS's buffer.
+_COSTLY_FLOPS = 1e11  # A few seconds on a CPU.
 _started: set[tuple[Backend, int]] = set()  # The numbers of threads that have those already.
 
 
@@ -47,6 +50,19 @@ def check(
                 f"{format_bytes(scratch)} more, but this process may use only "
                 f"{format_bytes(memory)}. Lower block_size or max_dim"
             )
+    if sum(_flops_at_the_defaults(methods[slot.group], slot) for slot in slots) > _COSTLY_FLOPS:
+        warnings.warn(  # Python shows a warning once for each text and place.
+            f"each step needs over {_COSTLY_FLOPS:.0e} flops, since the defaults decompose every "
+            "whole factor on every step, as the papers do. To train a real model, use recommended "
+            "from shampoo_ref.adapters.torch or .jax, or set block_size and refresh_every",
+            stacklevel=1,
+        )
+
+
+def _flops_at_the_defaults(method: Method, slot: Slot) -> float:
+    if method.block_size or getattr(method, "refresh_every", None) != 1:
+        return 0
+    return sum(region.blocks * arithmetic(method, region.block) for region in slot.tiling.regions)
 
 
 def reserve(model: Model, stacks: Sequence[StackState], device: Any) -> None:
@@ -112,4 +128,4 @@ def _working_bytes(block: Shape, entries: Entries) -> int:
 
 
 def _itemsize(entries: Entries) -> int:
-    return int(next((array.itemsize for array in entries.values()), 8))
+    return int(max((array.itemsize for array in entries.values()), default=8))

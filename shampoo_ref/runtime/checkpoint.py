@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -15,9 +16,8 @@ import numpy as np
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
-from shampoo_ref.runtime import guards
-from shampoo_ref.runtime.layout import Slot
-from shampoo_ref.runtime.state import ParameterState, Run, State, templates, unstack
+from shampoo_ref.runtime.state import Run, State, unstack
+from shampoo_ref.runtime.transposition import transpose
 
 FORMAT_VERSION = 2  # Version 1 has no checksum.
 _HEADER_KEY, _CHECKSUM_KEY = "shampoo_ref", "crc32"
@@ -43,21 +43,60 @@ class Checkpoint:
 
     parameters: dict[str, SavedParameter]
     skipped_steps: int = 0
+    # The name under which a renamed parameter was saved, or "" once `transposed` has placed it.
+    _origins: dict[str, str] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     def renamed(self, names: Mapping[str, str]) -> "Checkpoint":
         """Only the parameters in `names`, which maps each saved name to its new one."""
-        if unknown := names.keys() - self.parameters.keys():
-            raise CheckpointError(f"the checkpoint has no parameter {min(unknown)!r}")
+        self._require(names)
         if len(set(names.values())) < len(names):
             raise CheckpointError("two parameters would get the same name")
         parameters = {new: self.parameters[old] for old, new in names.items()}
-        return Checkpoint(parameters, self.skipped_steps)
+        origins = {new: self._origins.get(old, old) for old, new in names.items()}
+        return Checkpoint(parameters, self.skipped_steps, origins)
+
+    def transposed(self, *names: str | Sequence[str] | Mapping[str, Sequence[int]]) -> "Checkpoint":
+        """The same run, for a model that stores these parameters with their axes in another order.
+
+        A name swaps that parameter's last two axes. A mapping gives each name its own order, as
+        NumPy's `transpose` takes it: `{"conv.weight": (2, 3, 1, 0)}` goes from Torch to Flax.
+        """
+        orders: dict[str, Sequence[int] | None] = {}
+        for each in names:
+            orders |= each if isinstance(each, Mapping) else dict.fromkeys(_listed(each))
+        self._require(orders)
+        parameters = dict(self.parameters)
+        for name, axes in orders.items():
+            saved = parameters[name]
+            try:
+                options, shape, regions = transpose(*saved[:3], saved.regions, axes)
+            except ValueError as error:
+                raise CheckpointError(f"cannot transpose parameter {name!r}: {error}") from None
+            parameters[name] = saved._replace(options=options, shape=shape, regions=regions)
+        return Checkpoint(parameters, self.skipped_steps, self._origins | dict.fromkeys(orders, ""))
+
+    def require_oriented(self) -> None:
+        """Torch's `weight` is Flax's `kernel` transposed, which a square's shape cannot show."""
+        for name, origin in self._origins.items():
+            shape = self.parameters[name].shape
+            leaves = {re.split("[./]", each)[-1] for each in (name, origin)}
+            if leaves == {"weight", "kernel"} and len(shape) > 1 and shape[-1] == shape[-2]:
+                raise CheckpointError(
+                    f"parameter {name!r} was saved as {origin!r}, and so probably the other way "
+                    f"round. Call transposed({name!r}), or if both are stored in the same way, "
+                    f"transposed({{{name!r}: {tuple(range(len(shape)))}}})"
+                )
+
+    def _require(self, names: Mapping[str, Any]) -> None:
+        if unknown := names.keys() - self.parameters.keys():
+            raise CheckpointError(f"the checkpoint has no parameter {min(unknown)!r}")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file. One that is already there is replaced only once the new one is whole."""
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
+        self.require_oriented()
         arrays, described = {}, []
         for index, (name, saved) in enumerate(self.parameters.items()):
             entries = [list(region) for region in saved.regions]
@@ -112,51 +151,33 @@ class Checkpoint:
 
 def capture(backend: Backend, methods: Sequence[Method], state: State) -> Checkpoint:
     state.require_whole()
-    state = state.copy()
-    unstack(state, backend)
-    parameters = {}
+    parameters, regions = {}, saved_regions(backend, state)
     for member, slot in enumerate(state.slots):
-        regions = [state.loose.get((member, number), []) for number in range(len(slot.share))]
-        started = [sum(blocks for blocks, _ in runs) for runs in regions] == [*map(len, slot.share)]
-        on_host = tuple(_on_host(backend, runs) for runs in regions) if started else ()
         method, steps = methods[slot.group], state.steps.get(member, 0)
         parameters[slot.name] = SavedParameter(
-            type(method).__name__, recorded_options(method), slot.tiling.shape, steps, on_host
+            type(method).__name__,
+            recorded_options(method),
+            slot.tiling.shape,
+            steps,
+            regions[member],
         )
     return Checkpoint(parameters, state.skipped_steps)
 
 
-def restore(
-    backend: Backend,
-    methods: Sequence[Method],
-    slots: Sequence[Slot],
-    devices: Sequence[Any],
-    checkpoint: Checkpoint,
-) -> State:
-    """The state that `checkpoint` holds, with each parameter's part on that parameter's device."""
-    check_names([slot.name for slot in slots], checkpoint)
-    state = State(tuple(slots), skipped_steps=checkpoint.skipped_steps)
-    for member, slot in enumerate(slots):
-        saved = checkpoint.parameters[slot.name]
-        method = methods[slot.group]
-        check_options(method, saved.algorithm, saved.options, f"parameter {slot.name!r}")
-        check_shape(slot, saved.shape)
-        if saved.regions or saved.steps:
-            whole = ParameterState(saved.steps, saved.regions)
-            check_entries(method, slot.whole(), whole)
-            state.put(member, take_share(backend, slot, whole, devices[member]))
-    return state
+def saved_regions(backend: Backend, state: State) -> list[tuple[Entries, ...]]:
+    """A copy on the host of each parameter's regions, or none if it has never had state."""
+    state = state.copy()
+    unstack(state, backend)
+    found = []
+    for member, slot in enumerate(state.slots):
+        regions = [state.loose.get((member, number), []) for number in range(len(slot.share))]
+        started = [sum(blocks for blocks, _ in runs) for runs in regions] == [*map(len, slot.share)]
+        found.append(tuple(_on_host(backend, runs) for runs in regions) if started else ())
+    return found
 
 
 def recorded_options(method: Method) -> dict[str, Any]:
-    return {name: _as_json(value) for name, value in method.settings().items()}
-
-
-def check_names(names: Sequence[str], checkpoint: Checkpoint) -> None:
-    try:
-        guards.check_names(names, checkpoint.parameters, "saved states")
-    except ValueError as error:
-        raise CheckpointError(f"{error}. Checkpoint.renamed maps one name to another") from None
+    return {name: as_json(value) for name, value in method.settings().items()}
 
 
 def check_version(version: Any, newest: int) -> None:
@@ -167,67 +188,8 @@ def check_version(version: Any, newest: int) -> None:
         )
 
 
-def check_options(method: Method, algorithm: Any, saved: Mapping[str, Any], where: str) -> None:
-    if algorithm != type(method).__name__:
-        raise CheckpointError(
-            f"{where} was saved by {algorithm}, but this optimizer is {type(method).__name__}"
-        )
-    # An option that the checkpoint lacks is newer than it, so the run had the default.
-    declarations = method.declarations()
-    defaults = {name: found.recorded_default for name, found in declarations.items()}
-    differences = [
-        f"{name}={old!r} in the checkpoint, {new!r} here"
-        for name, new in recorded_options(method).items()
-        if (old := _as_json(saved.get(name, defaults[name]))) != new
-    ]
-    differences += [f"{name} is unknown here" for name in saved if name not in declarations]
-    if differences:
-        raise CheckpointError(f"{where} was saved with other options: {'; '.join(differences)}")
-
-
-def check_shape(slot: Slot, shape: Sequence[int]) -> None:
-    if tuple(shape) != slot.tiling.shape:
-        raise CheckpointError(
-            f"parameter {slot.name!r} has shape {slot.tiling.shape}, but its saved state is for "
-            f"shape {tuple(shape)}"
-        )
-
-
-def check_entries(method: Method, slot: Slot, saved: ParameterState) -> None:
-    """The saved arrays, of any backend, must be the ones that the method would keep."""
-    if saved.steps < 0:
-        raise CheckpointError(f"parameter {slot.name!r} has a saved step count of {saved.steps}")
-    expected = {
-        (number, name): f"{method.state_dtype} {(len(held), *array.shape[1:])}"
-        for number, (held, entries) in enumerate(
-            zip(slot.share, templates(method, slot), strict=True)
-        )
-        for name, array in entries.items()
-    }
-    found = {
-        (number, name): f"{str(array.dtype).rpartition('.')[2]} {tuple(array.shape)}"
-        for number, entries in enumerate(saved.regions)
-        for name, array in entries.items()
-    }
-    for key in expected | found:
-        if expected.get(key) != found.get(key):
-            raise CheckpointError(
-                f"the saved {key[1]} of parameter {slot.name!r} is {found.get(key, 'missing')}; "
-                f"expected {expected.get(key, 'none')}"
-            )
-
-
-def take_share(backend: Backend, slot: Slot, whole: ParameterState, device: Any) -> ParameterState:
-    """A copy, on `device`, of the saved blocks that this process holds. All must be finite."""
-    regions: tuple[Entries, ...] = tuple({} for _ in slot.share)
-    for held, entries, taken in zip(slot.share, whole.regions, regions, strict=True):
-        for name, saved in entries.items():
-            array = backend.move(saved, device)
-            if not guards.is_finite(backend, array):
-                raise CheckpointError(f"the saved {name} of parameter {slot.name!r} has NaN or inf")
-            is_all = len(held) == array.shape[0]
-            taken[name] = array if is_all else backend.move(array[held.start : held.stop], device)
-    return ParameterState(whole.steps, regions)
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def _on_host(backend: Backend, runs: Sequence[Run]) -> Entries:
@@ -252,9 +214,9 @@ def _read_parameter(arrays: Entries, index: int, described: Mapping[str, Any]) -
     return SavedParameter(described["algorithm"], options, shape, int(described["steps"]), regions)
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     if isinstance(value, tuple | list):
-        return [_as_json(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value if isinstance(value, str | int | float | None) else repr(value)

@@ -27,7 +27,7 @@ def check_array(backend: Backend, array: Any, name: str, role: str = "parameter"
             f"{role} {name!r} must be a dense {library} array; got {type(array).__name__}"
             + (f" with layout {layout}" if layout else "")
         )
-    if not _is_real(backend.xp, array.dtype):
+    if not is_real(backend.xp, array.dtype):
         raise TypeError(f"{role} {name!r} must be real floating point; got dtype {array.dtype}")
 
 
@@ -86,7 +86,8 @@ def check_writable(backend: Backend, param: Array, name: str) -> None:
 
 
 def is_finite(backend: Backend, array: Array) -> bool:
-    return backend.holds(backend.xp.all(backend.xp.isfinite(array)))
+    xp = backend.xp
+    return not is_real(xp, array.dtype) or backend.holds(xp.all(xp.isfinite(array)))
 
 
 def nonfinite_error(
@@ -120,7 +121,7 @@ def overflow_error(name: str, dtype: Any) -> NonFiniteError:
 
 
 @functools.cache
-def _is_real(xp: Any, dtype: Any) -> bool:
+def is_real(xp: Any, dtype: Any) -> bool:
     try:
         return bool(xp.isdtype(dtype, "real floating"))
     except TypeError:  # A dtype that the library does not know as its own.

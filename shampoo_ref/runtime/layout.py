@@ -1,42 +1,13 @@
-"""Shapes only: how parameters are merged, cut into blocks, and grouped into stacks."""
+"""Shapes only: how the blocks of many parameters are grouped into stacks."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Entries, Shape
-
-
-class Region(NamedTuple):
-    """A box of equal blocks within a merged parameter. Its blocks count in row-major order."""
-
-    start: Shape
-    grid: Shape
-    block: Shape
-
-    @property
-    def blocks(self) -> int:
-        return math.prod(self.grid)
-
-    @property
-    def extent(self) -> Shape:
-        return tuple(count * size for count, size in zip(self.grid, self.block, strict=True))
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + size) for at, size in zip(self.start, self.extent, strict=True))
-
-
-class Tiling(NamedTuple):
-    """A parameter's blocks. Each axis has a run of full blocks, a remainder, or both."""
-
-    shape: Shape
-    merged: Shape
-    runs_per_axis: Shape
-    regions: tuple[Region, ...]
+from shampoo_ref.algorithms.method import LAYOUT, Method
+from shampoo_ref.backend import Entries, Shape, dtype_name
+from shampoo_ref.runtime.tiling import Region, Tiling, tile
 
 
 class Slot(NamedTuple):
@@ -46,14 +17,34 @@ class Slot(NamedTuple):
     group: int
     tiling: Tiling
     share: tuple[range, ...]  # For each region, the blocks that this process holds.
+    narrow: str = ""  # Its dtype, if that has 16 bits. It then has a carry.
+    role: str = ""
 
     @classmethod
-    def create(cls, name: str, shape: Shape, method: Method, group: int = 0) -> "Slot":
-        return cls(name, group, tile(tuple(shape), method.merge, method.block_size), ()).whole()
+    def create(cls, name: str, param: Any, method: Method, group: int = 0) -> "Slot":
+        """`param` has a shape and a dtype."""
+        try:
+            tiling = tiling_for(tuple(param.shape), vars(method), method.is_entrywise)
+        except ValueError as error:
+            raise ValueError(f"parameter {name!r}: {error}") from None
+        return cls(name, group, tiling, (), narrow_name(param.dtype)).whole()
 
     def whole(self) -> "Slot":
         """The slot of a process that holds every block."""
         return self._replace(share=tuple(range(region.blocks) for region in self.tiling.regions))
+
+
+def tiling_for(shape: Shape, options: Mapping[str, Any], is_entrywise: bool) -> Tiling:
+    try:
+        return tile(shape, *map(options.get, LAYOUT))
+    except ValueError:
+        if is_entrywise:  # A bias may inherit its matrix's layout, which could not affect it.
+            return tile(shape, None, None, None)
+        raise
+
+
+def narrow_name(dtype: Any) -> str:
+    return name if (name := dtype_name(dtype)) in ("bfloat16", "float16") else ""
 
 
 class Piece(NamedTuple):
@@ -75,28 +66,8 @@ class Stack(NamedTuple):
     block: Shape
     blocks: int
     pieces: tuple[Piece, ...]
-
-
-def merged_shape(shape: Shape, merge: int | str | None) -> Shape:
-    if merge is None or (isinstance(merge, str) and len(shape) <= 2):
-        return shape or (1,)
-    if isinstance(merge, str):
-        cut = 1 if merge == "first" else -1
-        return math.prod(shape[:cut]), math.prod(shape[cut:])
-    merged: list[int] = []
-    for size in reversed(shape):
-        if merged and merged[0] * size <= merge:
-            merged[0] *= size
-        elif size != 1:
-            merged.insert(0, size)
-    return tuple(merged) or (1,)
-
-
-def tile(shape: Shape, merge: int | str | None, block_size: int | None) -> Tiling:
-    merged = merged_shape(shape, merge)
-    runs = [_runs(size, block_size or size) if size else [] for size in merged]
-    regions = tuple(Region(*zip(*choice, strict=True)) for choice in itertools.product(*runs))
-    return Tiling(shape, merged, tuple(map(len, runs)), regions)
+    group: int
+    narrow: str
 
 
 def block_entries(block: Shape, entries: Entries) -> int:
@@ -114,36 +85,22 @@ def plan(
 ) -> list[Stack]:
     """Group equal blocks into even stacks, of up to about `most_blocks(block, blocks)` each.
 
-    By default, each shape of block has one stack.
+    By default, each shape of block has one stack for each group and narrow dtype.
     """
-    by_block: dict[Shape, list[tuple[int, int, range]]] = defaultdict(list)
+    alike: dict[tuple[Shape, int, str], list[tuple[int, int, range]]] = defaultdict(list)
     for member, slot in slots.items():
         for number, (region, held) in enumerate(zip(slot.tiling.regions, slot.share, strict=True)):
             if held:
-                by_block[region.block].append((member, number, held))
+                alike[region.block, slot.group, slot.narrow].append((member, number, held))
     stacks = []
-    for block, holdings in by_block.items():
+    for (block, group, narrow), holdings in alike.items():
         total = sum(len(held) for _, _, held in holdings)
         # A power of two, so that the stacks share out evenly among threads.
         count = 2 ** math.ceil(math.log2(max(1, total / most_blocks(block, total))))
-        per_stack = math.ceil(total / count)
-        for pieces in _fill_stacks(slots, holdings, per_stack):
-            stacks.append(Stack(block, sum(piece.blocks for piece in pieces), tuple(pieces)))
+        for pieces in _fill_stacks(slots, holdings, math.ceil(total / count)):
+            blocks = sum(piece.blocks for piece in pieces)
+            stacks.append(Stack(block, blocks, tuple(pieces), group, narrow))
     return stacks
-
-
-def boxes(region: Region, taken: range) -> Iterator[Region]:
-    """Cover a run of a region's blocks with boxes, in order."""
-    for corner, grid in _boxes(region.grid, taken.start, taken.stop):
-        offsets = zip(region.start, corner, region.block, strict=True)
-        yield Region(tuple(at + count * size for at, count, size in offsets), grid, region.block)
-
-
-def _runs(size: int, block_size: int) -> list[tuple[int, int, int]]:
-    """(start, count, length) of an axis's full blocks and of its remainder."""
-    count, remainder = divmod(size, block_size)
-    runs = [(0, count, block_size), (size - remainder, 1, remainder)]
-    return [run for run in runs if run[1] and run[2]]
 
 
 def _fill_stacks(
@@ -158,27 +115,12 @@ def _fill_stacks(
                 stacks.append([])
                 room = per_stack
             taken = held[offset : offset + room]
-            for box in boxes(tiling.regions[number], taken):
+            for box in tiling.regions[number].boxes(taken):
                 slices = None if box.extent == tiling.merged else box.slices
-                verbatim = box.extent == tiling.merged == tiling.shape and box.blocks == box.grid[0]
+                rows = (box.blocks * box.block[0], *box.block[1:])
+                verbatim = box.extent == rows == tiling.shape and not (slices or tiling.order)
                 piece = Piece(member, tiling, number, offset, box.blocks, box, slices, verbatim)
                 stacks[-1].append(piece)
                 offset += box.blocks
             room -= len(taken)
     return stacks
-
-
-def _boxes(grid: Shape, first: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """Cover a row-major range of a grid's cells with (corner, extent) boxes, in order."""
-    row = math.prod(grid[1:])
-    while first < stop:
-        index, offset = divmod(first, row)
-        whole_rows = 0 if offset else (stop - first) // row
-        if whole_rows:
-            yield (index,) + (0,) * len(grid[1:]), (whole_rows, *grid[1:])
-            first += whole_rows * row
-        else:
-            end = min(stop - index * row, row)
-            for corner, extent in _boxes(grid[1:], offset, end):
-                yield (index, *corner), (1, *extent)
-            first = index * row + end

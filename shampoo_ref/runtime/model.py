@@ -10,7 +10,7 @@ from typing import Any
 
 from shampoo_ref.backend import Array, Backend
 from shampoo_ref.runtime import guards
-from shampoo_ref.runtime.blocks import as_box, assemble, by_region, slab
+from shampoo_ref.runtime.blocks import arrange, as_box, assemble, by_region, slab
 from shampoo_ref.runtime.layout import Piece
 from shampoo_ref.runtime.state import State
 
@@ -106,14 +106,15 @@ class InPlaceModel(Model):
         return shared - {-1}
 
     def receive(self, piece: Piece, rows: Array) -> None:
-        xp, param = self.backend.xp, self.params[piece.member]
+        xp = self.backend.xp
+        param = arrange(xp, piece.tiling, self.params[piece.member])
         if self.waits(piece.member):
             super().receive(piece, rows)
         elif piece.slices is None:
             self.add(
                 piece.member, rows if piece.is_verbatim else assemble(xp, piece.tiling, [rows])
             )
-        elif piece.tiling.merged == piece.tiling.shape:
+        elif piece.tiling.merged == param.shape:
             view = param[piece.slices]
             view += as_box(xp, rows, piece.box)
         else:  # Merging the parameter's axes might copy it, so the update takes its shape instead.

@@ -10,9 +10,10 @@ from shampoo_ref.algorithms.declarations import publish
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Backend, Tree
 from shampoo_ref.runtime import capacity, guards
-from shampoo_ref.runtime.checkpoint import Checkpoint, capture, restore
-from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.checkpoint import Checkpoint, capture
+from shampoo_ref.runtime.layout import Slot, narrow_name
 from shampoo_ref.runtime.model import Model
+from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.run_step import take_step
 from shampoo_ref.runtime.state import State, restack
 from shampoo_ref.runtime.summary import Summary, summarize
@@ -45,6 +46,10 @@ class Optimizer:
         backend = _backend_of(arrays)
         old = guards.in_order(state.slots, arrays, "arrays")
         gradients = guards.in_order(state.slots, named_leaves(grads), "gradients")
+        pairs = zip(state.slots, old, strict=True)
+        if any(slot.narrow != narrow_name(getattr(x, "dtype", None)) for slot, x in pairs):
+            in_order = {slot.name: x for slot, x in zip(state.slots, old, strict=True)}
+            state = self.restore(self.checkpoint(state, params), in_order)
         state = state.copy()
         model = Model(backend, state, old, gradients)
         take_step([self.method], state, model)
@@ -56,7 +61,7 @@ class Optimizer:
         return Optimizer(self.method.updated(options))
 
     def summary(self, params: Tree) -> Summary:
-        """Each parameter's blocks, factor sizes and state memory. It allocates nothing."""
+        """Each parameter's blocks, factor sizes, state memory and flops. It allocates nothing."""
         return summarize([self.method], slots_of(self.method, named_leaves(params)))
 
     def checkpoint(self, state: State, params: Tree) -> Checkpoint:
@@ -83,7 +88,7 @@ def from_method(method: Callable[P, Method]) -> Callable[P, Optimizer]:
 
 
 def slots_of(method: Method, arrays: Mapping[str, Array]) -> tuple[Slot, ...]:
-    return tuple(Slot.create(name, array.shape, method) for name, array in arrays.items())
+    return tuple(Slot.create(name, array, method) for name, array in arrays.items())
 
 
 def start(backend: Backend, method: Method, arrays: Mapping[str, Array], in_place: bool) -> State:

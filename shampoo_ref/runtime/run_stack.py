@@ -36,10 +36,26 @@ def initialize(method: Method, step: Step) -> Entries:
         _report(method, "init", error, {})
     _require_dict(method, "init", state)
     for name, array in state.items():
-        if getattr(array, "shape", ())[:1] != (step.blocks,) or array.dtype != step.dtype:
-            wanted = "a stack with the block axis first, in the state's dtype, as step.zeros makes"
+        if getattr(array, "shape", ())[:1] != (step.blocks,) or not _may_store(step, array.dtype):
+            wanted = (
+                "a stack with the block axis first, as step.zeros makes, of floats no wider than "
+                "the state's dtype, or of integers that int32 can hold"
+            )
             raise _unexpected(method, "init", name, array, wanted)
     return state
+
+
+def _may_store(step: Step, dtype: Any) -> bool:
+    xp = step.xp
+    try:
+        if dtype == step.dtype or xp.isdtype(dtype, "bool"):
+            return True
+        if xp.isdtype(dtype, "integral"):  # JAX keeps float64 as uint32, and may have no int64.
+            return bool(xp.iinfo(dtype).max < 2**31)
+        is_narrower = xp.finfo(dtype).bits < xp.finfo(step.dtype).bits
+        return bool(is_narrower and xp.isdtype(dtype, "real floating"))
+    except (AttributeError, TypeError):  # This library does not know the dtype.
+        return False
 
 
 def advance(

@@ -12,8 +12,9 @@ from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import capacity, guards, screen
 from shampoo_ref.runtime.balance import flops
 from shampoo_ref.runtime.blocks import gather, scatter
+from shampoo_ref.runtime.carry import advance_with_carry
 from shampoo_ref.runtime.model import Model
-from shampoo_ref.runtime.run_stack import advance, is_out_of_memory
+from shampoo_ref.runtime.run_stack import is_out_of_memory
 from shampoo_ref.runtime.state import TORN, State, restack
 
 
@@ -98,7 +99,8 @@ class _WholeStep:
         method, k = self._method_and_k(number)
         dtype = getattr(backend.xp, method.state_dtype)
         grad = gather(backend, stack, self.model.grads, dtype)
-        param = gather(backend, stack, self.model.params, dtype) if method.needs_params else None
+        reads_param = method.needs_params or stack.narrow
+        param = gather(backend, stack, self.model.params, dtype) if reads_param else None
         if not screen.has_ceiling(method, stack.block):  # A variant may keep either as its state.
             grad, param = (None if x is None else backend.move(x, device) for x in (grad, param))
         step = Step(backend, stack.blocks, stack.block, dtype, device, k, grad, param)
@@ -108,13 +110,14 @@ class _WholeStep:
             """Keeping the new arrays in place of the old would leave the heap full of holes."""
             for name, array in result.items():
                 if name in old and array is not old[name]:
-                    norms[name] = backend.magnitude(array)
+                    if guards.is_real(backend.xp, array.dtype):
+                        norms[name] = backend.magnitude(array)
                     if in_place:
                         self.state.torn = True
                         old[name][...] = array
                         result[name] = old[name]
 
-        update, entries = advance(method, step, old, store=store)
+        update, entries = advance_with_carry(method, step, old, stack.narrow, store=store)
         return _Result(update, entries, norms | {"update": backend.magnitude(update)})
 
     def _checked(self, numbers: Sequence[int], results: Sequence[_Result]) -> list[_Result]:

@@ -30,14 +30,14 @@ def headroom(xp: Any, dtype: Any) -> float:
     return float(limits.max) * float(limits.eps) / 4
 
 
-def is_narrow(xp: Any, dtype: Any) -> bool:
+def overflows_easily(xp: Any, dtype: Any) -> bool:
     """Whether an ordinary step can overflow a parameter, as it can in float16."""
     return headroom(xp, dtype) <= _FLOAT16_HEADROOM
 
 
 def may_vouch(backend: Backend, method: Method, block: Shape, dtype: Any) -> bool:
     """Whether an ordinary step passes the screen."""
-    return has_ceiling(method, block) and not is_narrow(backend.xp, dtype)
+    return has_ceiling(method, block) and not overflows_easily(backend.xp, dtype)
 
 
 def vouches(method: Method, block: Shape, norms: Mapping[str, Array], room: float) -> Array:
@@ -57,6 +57,8 @@ def unvouched(
     backend, stacks = model.backend, [state.stacks[number] for number in numbers]
     arrays: dict[Any, list[Array]] = {}
     for number, (stack, _, entries, known) in zip(numbers, stacks, strict=True):
+        if not has_ceiling(methods[stack.group], stack.block):
+            entries = {}
         arrays |= {(number, name): [entries[name]] for name in entries if name not in known}
         for member in {piece.member for piece in stack.pieces}:
             reads_param = methods[state.slots[member].group].needs_params
@@ -72,12 +74,13 @@ def unvouched(
                 guards.is_finite(backend, part) for part in arrays["grad", member]
             ):
                 raise guards.nonfinite_gradient(state.slots[member].name)
+        if not has_ceiling(method := methods[stack.group], stack.block):
+            found.append(number)
+            continue
         norms = {name: known[name] if name in known else measured[number, name] for name in entries}
         norms |= {of: sum(measured[of, member] for member in members) for of in ("grad", "param")}
         norms = {name: np.float64(norm) for name, norm in norms.items()}  # Floats would raise.
-        method = methods[state.slots[members[0]].group]
-        room = _room(model, stack)
-        if not (has_ceiling(method, stack.block) and vouches(method, stack.block, norms, room)):
+        if not vouches(method, stack.block, norms, _room(model, stack)):
             found.append(number)
     return found
 

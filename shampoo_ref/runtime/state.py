@@ -16,8 +16,9 @@ from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend import Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime.balance import flops
+from shampoo_ref.runtime.carry import CARRY, no_carry
 from shampoo_ref.runtime.layout import Slot, Stack, block_entries, plan
-from shampoo_ref.runtime.run_stack import initialize
+from shampoo_ref.runtime.run_stack import blame, initialize
 
 TORN = (
     "some parameters and their state have taken the step, and others have not. Restore the "
@@ -76,20 +77,23 @@ class State:
 
 
 def initial_entries(
-    backend: Backend, method: Method, blocks: int, shape: Shape, device: Any
+    backend: Backend, method: Method, blocks: int, shape: Shape, narrow: str, device: Any
 ) -> Entries:
-    dtype = getattr(backend.xp, method.state_dtype)
-    return initialize(method, Step(backend, blocks, shape, dtype, device))
+    step = Step(backend, blocks, shape, getattr(backend.xp, method.state_dtype), device)
+    entries = initialize(method, step)
+    if CARRY in entries:
+        raise blame(method, "init", f"declares {CARRY!r}, which is kept for 16-bit parameters")
+    return entries | no_carry(step) if narrow else entries
 
 
-def template(method: Method, block: Shape) -> Entries:
+def template(method: Method, block: Shape, narrow: str = "") -> Entries:
     """The state of no blocks: NumPy arrays that have its shapes, but take no memory."""
-    return initial_entries(Backend(np), method, 0, block, "cpu")
+    return initial_entries(Backend(np), method, 0, block, narrow, "cpu")
 
 
 def templates(method: Method, slot: Slot) -> list[Entries]:
     try:
-        return [template(method, region.block) for region in slot.tiling.regions]
+        return [template(method, region.block, slot.narrow) for region in slot.tiling.regions]
     except ValueError as error:
         raise ValueError(f"parameter {slot.name!r}: {error}") from None
 
@@ -121,7 +125,7 @@ def collect(
     slot, regions = state.slots[member], []
     for number, (region, blocks) in enumerate(zip(slot.tiling.regions, slot.share, strict=True)):
         wanted = [((member, number), len(blocks))]
-        regions.append(_take(state, backend, method, region.block, wanted, device))
+        regions.append(_take(state, backend, method, region.block, slot.narrow, wanted, device))
         state.loose[member, number] = [(len(blocks), regions[-1])]
     return ParameterState(state.steps.setdefault(member, 0), tuple(regions))
 
@@ -182,7 +186,7 @@ def take_stack(
     state: State, backend: Backend, method: Method, stack: Stack, device: Any
 ) -> Entries:
     wanted = [((piece.member, piece.region), piece.blocks) for piece in stack.pieces]
-    return _take(state, backend, method, stack.block, wanted, device)
+    return _take(state, backend, method, stack.block, stack.narrow, wanted, device)
 
 
 def _take(
@@ -190,6 +194,7 @@ def _take(
     backend: Backend,
     method: Method,
     block: Shape,
+    narrow: str,
     wanted: Sequence[tuple[tuple[int, int], int]],
     device: Any,
 ) -> Entries:
@@ -197,7 +202,8 @@ def _take(
     left = {key: list(state.loose.get(key, ())) for key, _ in wanted}
     with backend.on_device(device):
         if not any(left.values()):
-            return initial_entries(backend, method, sum(n for _, n in wanted), block, device)
+            total = sum(count for _, count in wanted)
+            return initial_entries(backend, method, total, block, narrow, device)
         parts = []
         for key, count in wanted:
             while left[key] and left[key][0][0] <= count:
@@ -209,7 +215,7 @@ def _take(
                 (_, entries), left[key][0] = _split(backend, entries, [count, blocks - count])
                 parts.append(entries)
             elif count:
-                parts.append(initial_entries(backend, method, count, block, device))
+                parts.append(initial_entries(backend, method, count, block, narrow, device))
         moved = {name: [backend.move(part[name], device) for part in parts] for name in parts[0]}
         joined = {name: backend.contiguous(concat(backend.xp, of)) for name, of in moved.items()}
     state.loose.update(left)

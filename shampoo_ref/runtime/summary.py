@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
 from shampoo_ref.backend import Shape
+from shampoo_ref.runtime.balance import arithmetic
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.state import templates
 
@@ -22,11 +23,13 @@ class ParameterSummary(NamedTuple):
     factors: dict[Shape, int]
     state_bytes: int
     has_long_axis: bool = False  # If so, the optimizer will refuse it.
+    role: str = ""
+    flops: float = 0  # Of an average step.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """Each parameter's blocks, factor sizes and state memory. It prints as a table."""
+    """Each parameter's role, blocks, factor sizes, state memory and flops. It prints as a table."""
 
     parameters: tuple[ParameterSummary, ...]
 
@@ -34,13 +37,20 @@ class Summary:
     def state_bytes(self) -> int:
         return sum(parameter.state_bytes for parameter in self.parameters)
 
+    @property
+    def flops(self) -> float:
+        return sum(parameter.flops for parameter in self.parameters)
+
     def __repr__(self) -> str:
-        rows = [("parameter", "shape", "blocks", "factors", "state")]
-        rows += [
-            (name, str(shape), _tally(blocks, ""), _tally(factors, "diag "), format_bytes(size))
-            for name, shape, blocks, factors, size, _ in self.parameters
+        rows: list[tuple[str, ...]] = [
+            ("parameter", "role", "shape", "blocks", "factors", "state", "flops")
         ]
-        rows.append(("total", "", "", "", format_bytes(self.state_bytes)))
+        for name, shape, blocks, factors, size, _, role, flops in self.parameters:
+            layout = str(shape), _tally(blocks, ""), _tally(factors, "diag ")
+            rows.append((name, role, *layout, format_bytes(size), f"{flops:.1e}"))
+        rows.append(("total", "", "", "", "", format_bytes(self.state_bytes), f"{self.flops:.1e}"))
+        if not any(row.role for row in self.parameters):
+            rows = [(row[0], *row[2:]) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += [
@@ -70,8 +80,9 @@ def _summarize_slot(method: Method, slot: Slot) -> ParameterSummary:
             if name.startswith("factor"):
                 factors[array.shape[1:]] += len(held)
     refused = may_refuse and any(shape[0] > DEFAULT_MAX_DIM for shape in factors)
+    flops = sum(count * arithmetic(method, block) for block, count in blocks.items())
     return ParameterSummary(
-        slot.name, slot.tiling.shape, dict(+blocks), dict(+factors), size, refused
+        slot.name, slot.tiling.shape, dict(+blocks), dict(+factors), size, refused, slot.role, flops
     )
 
 

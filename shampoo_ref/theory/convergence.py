@@ -14,7 +14,7 @@ from shampoo_ref.algorithms.declarations import (
     sequence_of,
 )
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
-from shampoo_ref.runtime.layout import merged_shape
+from shampoo_ref.runtime.tiling import tile
 from shampoo_ref.theory.arguments import checked
 
 _FRACTION = number("a number in (0, 1]", lambda value: 0 < value <= 1)
@@ -29,7 +29,14 @@ _RULES = {
     "eps_hat": POSITIVE | NONE,
 }
 _ROUNDING = 1e-9
-_ANOTHER_ALGORITHM = ("bias_correction", "nesterov", "graft", "diagonal", "refresh_every")
+_ANOTHER_ALGORITHM = (
+    "bias_correction",
+    "nesterov",
+    "graft",
+    "diagonal",
+    "refresh_every",
+    "relative_ridge",
+)
 
 
 class Violation(NamedTuple):
@@ -171,9 +178,11 @@ class Theorem:
             default = method.declarations()[option].default
             if getattr(method, option) != default:
                 yield Violation(option, getattr(method, option), repr(default))
-        if merged_shape(self.shape, method.merge) != self.shape:
+        if method.batch_axes:
+            yield Violation("batch_axes", method.batch_axes, "one matrix")
+        if tile(self.shape, None, method.merge, None).merged != self.shape:
             yield Violation("merge", method.merge, "the matrix to stay a matrix")
-        if (method.block_size or math.inf) < max(self.shape):
+        if tile(self.shape, None, None, method.block_size).regions[0].block != self.shape:
             yield Violation("block_size", method.block_size, "one block")
         exponents = method.axis_exponents(self.shape)
         if any(self.shape[axis] > (method.max_dim or math.inf) for axis in exponents):

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.algorithms.classic_shampoo import Shampoo
-from shampoo_ref.algorithms.declarations import DECAY, NON_NEGATIVE, NONE, sequence_of
+from shampoo_ref.algorithms.declarations import DECAY, NON_NEGATIVE, NONE, as_builtin, sequence_of
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.backend import Array, Shape, Tree
-from shampoo_ref.runtime.checkpoint import Checkpoint, SavedParameter, check_entries
-from shampoo_ref.runtime.layout import Slot, merged_shape
+from shampoo_ref.runtime.blocks import arrange
+from shampoo_ref.runtime.checkpoint import Checkpoint, SavedParameter
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.resume import check_entries, follow_dtype
 from shampoo_ref.runtime.state import ParameterState
+from shampoo_ref.runtime.tiling import tile
 from shampoo_ref.runtime.tree import named_leaves
 from shampoo_ref.theory.arguments import HOST, checked, on_host
 from shampoo_ref.theory.geometry import Block, angle, read_blocks
@@ -91,11 +94,14 @@ def _diagnose(
         grad = _fitting(f"the gradient of parameter {name!r}", grad, saved.shape)
     if not param.size:
         return ParameterDiagnostics({}, ())
-    scalars = _norms(_matrix_shape(saved), param, grad, decay)
+    scalars = _norms(
+        _matrices(saved, param), None if grad is None else _matrices(saved, grad), decay
+    )
     if saved.algorithm not in _SHAMPOOS or not saved.steps:
         return ParameterDiagnostics(scalars, ())
     method = _method(name, saved, betas)
-    slot, state = Slot.create(name, saved.shape, method), ParameterState(saved.steps, saved.regions)
+    slot = Slot.create(name, param, method)._replace(narrow="")
+    state = ParameterState(saved.steps, follow_dtype(slot, saved.regions))
     check_entries(method, slot, state)
     stepped = grad is not None and np.isfinite(grad).all()
     blocks = tuple(read_blocks(method, slot, state, grad if stepped else None))
@@ -123,18 +129,25 @@ def _method(name: str, saved: SavedParameter, betas: Any) -> Shampoo | AdamWSham
     return _SHAMPOOS[saved.algorithm].create(**options)
 
 
-def _matrix_shape(saved: SavedParameter) -> Shape:
-    """A tensor is the matrix that `merge` makes of it, or else its first axis against the rest."""
-    merged = merged_shape(saved.shape, saved.options.get("merge"))
-    return merged if len(merged) == 2 else merged_shape(saved.shape, "first")
+def _matrices(saved: SavedParameter, array: Array) -> Array:
+    """A stack of the matrices that `merge` makes, or else of first axes against the rest."""
+    batch_axes, merge = map(as_builtin, map(saved.options.get, ("batch_axes", "merge")))
+    if saved.options.get("diagonal"):
+        batch_axes = None
+    tiling = tile(saved.shape, batch_axes, merge, None)
+    if len(tiling.regions[0].block) != 2:
+        tiling = tile(saved.shape, batch_axes, "first", None)
+    (region,) = tiling.regions
+    return arrange(np, tiling, array).reshape(region.blocks, region.block[0], -1)
 
 
-def _norms(shape: Shape, param: Array, grad: Array, decay: float | None) -> dict[str, float]:
-    scalars = {"param_op_norm": float(_singular_values(param.reshape(shape))[0])}
+def _norms(param: Array, grad: Array, decay: float | None) -> dict[str, float]:
+    """A stack counts as one block-diagonal matrix."""
+    scalars = {"param_op_norm": float(max(_singular_values(each)[0] for each in param))}
     if decay is not None:
         scalars["decay_times_op_norm"] = decay * scalars["param_op_norm"]
     if grad is not None:
-        values = _singular_values(grad.reshape(shape))
+        values = np.concatenate(list(map(_singular_values, grad)))
         scalars["grad_nuclear_norm"] = float(values.sum())
         scalars["grad_nuclear_ratio"] = float(values.sum() / np.hypot.reduce(values))
     return scalars

@@ -17,8 +17,9 @@ from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, mode_product
 from shampoo_ref.linalg.roots import ridge
 from shampoo_ref.runtime.blocks import gather
-from shampoo_ref.runtime.layout import Region, Slot, plan
+from shampoo_ref.runtime.layout import Slot, plan
 from shampoo_ref.runtime.state import ParameterState
+from shampoo_ref.runtime.tiling import Region
 from shampoo_ref.theory.arguments import HOST
 
 
@@ -27,7 +28,7 @@ class Block:
     """One block after a step. Dictionaries are by axis, for the axes that have a factor.
 
     Attributes:
-        index: Where the block lies in the merged parameter.
+        index: Where the block lies in the merged parameter, whose batch axes are one, and first.
         spectra: Each factor's eigenvalues, largest first, after any bias correction.
         ridges: Each factor's ε_A.
         signal: What was preconditioned: M, or G in classic Shampoo. None without a gradient.
@@ -79,8 +80,9 @@ class Block:
             )
         if axis not in self._roots:
             return np.eye(len(basis))
+        shape = tuple(cut.stop - cut.start for cut in self.index[bool(self._method.batch_axes) :])
         # 1/p or 1/q. Free exponents share Σ out in the same proportion, which keeps the identity.
-        exponents = self._method.axis_exponents(tuple(cut.stop - cut.start for cut in self.index))
+        exponents = self._method.axis_exponents(shape)
         power = (basis * values ** (exponents[axis] / sum(exponents.values()))) @ basis.T
         return mode_product(HOST, power[None], self._roots[axis][None], 0)[0]
 
@@ -103,14 +105,19 @@ class Block:
 def read_blocks(
     method: Shampoo | AdamWShampoo, slot: Slot, state: ParameterState, grad: Array | None
 ) -> Iterator[Block]:
-    stacks, dtype = plan({0: slot}), np.dtype(method.state_dtype)
-    for region, stack, saved in zip(slot.tiling.regions, stacks, state.regions, strict=True):
+    dtype = np.dtype(method.state_dtype)
+    for number, (region, saved) in enumerate(zip(slot.tiling.regions, state.regions, strict=True)):
+        only = tuple(held if at == number else range(0) for at, held in enumerate(slot.share))
+        (stack,) = plan({0: slot._replace(share=only)})
         grads = None if grad is None else gather(HOST, stack, [grad], dtype)
         step = Step(HOST, stack.blocks, stack.block, dtype, "cpu", state.steps, grads)
         axes = method.axis_exponents(step.shape)
         factors = {axis: method.estimate(step, saved[f"factor{axis}"]) for axis in axes}
         spectra = {axis: _spectra(factor) for axis, factor in factors.items()}
-        ridges = {axis: _ridges(factor, method.eps) for axis, factor in factors.items()}
+        ridges = {
+            axis: _ridges(factor, method.eps, method.relative_ridge)
+            for axis, factor in factors.items()
+        }
         entries = {} if grad is None else _repeat_step(method, step, saved)
         rooted = axes if entries and step.k >= (method.start_step or 1) else {}
         for at, index in enumerate(_indices(region)):
@@ -157,14 +164,18 @@ def _spectra(factors: Array) -> Array:
     return np.maximum(values[:, ::-1], 0)
 
 
-def _ridges(factors: Array, eps: float) -> Array:
+def _ridges(factors: Array, eps: float, relative: float) -> Array:
     norms = block_norms(HOST, factors)
-    return np.full_like(norms, eps) if factors.ndim == 2 else ridge(HOST, norms, eps)
+    return (
+        np.maximum(eps, relative * norms)
+        if factors.ndim == 2
+        else ridge(HOST, norms, eps, relative)
+    )
 
 
 def _indices(region: Region) -> Iterator[tuple[slice, ...]]:
     cuts = [
         [slice(start + at * size, start + (at + 1) * size) for at in range(count)]
-        for start, count, size in zip(*region, strict=True)
+        for start, count, size in zip(region.start, region.grid, region.cell, strict=True)
     ]
     return itertools.product(*cuts)

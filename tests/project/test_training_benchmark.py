@@ -44,7 +44,7 @@ def test_search_stops_at_its_budget():
 
 
 def test_every_search_starts_on_the_scales():
-    for contender in (each for each in CONTENDERS.values() if each.tuned):
+    for contender in CONTENDERS.values():
         assert all(value in SCALES[name] for name, value in contender.start.items())
 
 

@@ -13,7 +13,7 @@ from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.distributed.division import Divisions
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.runtime import guards, screen
+from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.blocks import assemble, by_region, cut_share
 from shampoo_ref.runtime.model import Model
 from shampoo_ref.runtime.state import State
@@ -111,7 +111,7 @@ class DistributedModel(Model):
         if tensors.is_sharded(param):
             self.grads[member] = cut_share(BACKEND.xp, slot, tensors.whole(param.grad))
             self.params[member] = None
-            if self.methods[slot.group].needs_params or screen.is_narrow(BACKEND.xp, param.dtype):
+            if self.methods[slot.group].needs_params or slot.narrow:
                 self.params[member] = cut_share(BACKEND.xp, slot, tensors.whole(param))
 
     def _buckets(self) -> Iterator[list[int]]:

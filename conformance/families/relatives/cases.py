@@ -39,6 +39,9 @@ def _common(d: Drafter, rows: int = _SHAPE[0], tiny: str = "tiny") -> Iterator[D
     yield wide.trajectory("vector", "An array with one axis.", (3,))
     yield wide.trajectory("tensor", "Three axes, with decay.", (3, 2, 2), 5, weight_decay=0.25)
     yield wide.trajectory("diagonal", "AdamW's step.", _SHAPE, diagonal=True)
+    about = "Two 3×3 matrices, counted by the middle axis."
+    yield wide.trajectory("batch_axes", about, (3, 2, 3), 5, batch_axes=(1,))
+    yield wide.trajectory("fused", "Two 3×3 blocks.", (6, 3), 5, block_size=([3, 3], None))
 
 
 def _soap(d: Drafter) -> Iterator[Draft]:

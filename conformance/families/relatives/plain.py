@@ -147,7 +147,7 @@ class PlainRelatives(PlainPort):
 
     def kl_root(self, factor: Floats, exponent: float) -> Floats:
         floor = self.floor * self.norm(factor) if factor.ndim == 2 else 0
-        return self.inverse_root(factor, exponent, max(self.eps, floor))
+        return self.inverse_root(factor, exponent, self.raised_eps(factor, max(self.eps, floor)))
 
     # Muon
 

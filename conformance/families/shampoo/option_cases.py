@@ -14,6 +14,9 @@ TALL = (5, 3)
 def option_cases(adamw: Drafter, classic: Drafter, adagrad: Drafter) -> Iterator[Draft]:
     for options in (_exponents, _merge, _blocks, _signal, _refresh, _graft, _start, _diagonal):
         yield from options(adamw)
+    yield from _relative_ridge(adamw)
+    for drafter in (adamw, classic, adagrad):
+        yield from _layouts(drafter)
     yield classic.trajectory("block-size", "Four square blocks.", (4, 4), block_size=2)
     yield classic.trajectory("max-dim", "A diagonal sum.", TALL, max_dim=4)
     yield classic.trajectory("refresh-every", "Stale roots of sums.", TALL, 8, refresh_every=3)
@@ -88,6 +91,24 @@ def _blocks(d: Drafter) -> Iterator[Draft]:
         )
 
 
+def _layouts(d: Drafter) -> Iterator[Draft]:
+    yield d.trajectory("batch-axes", "Two 3×2 matrices.", (2, 3, 2), batch_axes=(0,))
+    about = "Axes 1 and 3 count four arrays. merge and block_size see the others, as 4×2."
+    layout: dict[str, Any] = {"batch_axes": (-2, 1), "merge": "last", "block_size": 3}
+    yield d.trajectory("batch-axes-inner", about, (2, 2, 2, 2, 2), 3, **layout)
+    about = "The rows are cut into 1, 3 and 1, and the columns are whole."
+    yield d.trajectory("block-size-lengths", about, (5, 2), block_size=([1, 3, 1], None))
+    yield d.trajectory("block-size-each-axis", "Blocks of 3×2.", (4, 3), block_size=(3, 2))
+
+
+def _relative_ridge(d: Drafter) -> Iterator[Draft]:
+    about = "ρ‖A‖_F takes the place of ε. It is not added to it."
+    yield d.trajectory("relative-ridge", about, TALL, relative_ridge=2.0**-4, eps=2.0**-6)
+    about = "It applies after the bias correction, and to a diagonal too."
+    options: dict[str, Any] = {"relative_ridge": 0.25, "bias_correction": True, "max_dim": 4}
+    yield d.trajectory("relative-ridge-diagonal", about, TALL, **options)
+
+
 def _signal(d: Drafter) -> Iterator[Draft]:
     yield d.step("nesterov", "The stored M is the plain one.", TALL, nesterov=True)
     yield d.step("bias-correction", "The state is never corrected.", TALL, bias_correction=True)
@@ -139,6 +160,8 @@ def _graft(d: Drafter) -> Iterator[Draft]:
     yield d.trajectory(
         "graft-zero", "U = 0 stays 0.", gradients=_scaled(d, "zero", [0, 1]), graft="adam"
     )
+    about = "γ multiplies D, before the start step too."
+    yield d.trajectory("graft-gain", about, TALL, graft="adam", graft_gain=2.5, start_step=3)
     about = "ε′ is 1e-8 by default."
     faint = _scaled(d, "faint", [2.0**-26] * 3)
     yield d.trajectory("graft-default-eps", about, gradients=faint, graft="adam")

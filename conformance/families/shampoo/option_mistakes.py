@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,43 @@ class FoldedTheOtherWay(PlainShampoo):
         return super().merged_shape(shape)
 
 
+# batch_axes
+
+
+class BatchAxesInFront(PlainShampoo):
+    """the leading axes taken as the batch; expected the ones that `batch_axes` names."""
+
+    def unstack(self, array: Floats) -> list[Floats]:
+        batch = self.options.get("batch_axes", [])
+        return super().unstack(np.moveaxis(array, range(len(batch)), batch))
+
+
+# relative_ridge
+
+
+class RelativeRidgeAdded(PlainShampoo):
+    """ε + ρ‖A‖_F as the ridge; expected the larger of the two."""
+
+    def raised_eps(self, factor: Floats, eps: float) -> float:
+        return eps + super().raised_eps(factor, 0)
+
+
+class RelativeRidgeOfTrace(PlainShampoo):
+    """`relative_ridge` times the factor's trace; expected its Frobenius norm."""
+
+    def raised_eps(self, factor: Floats, eps: float) -> float:
+        return super().raised_eps(np.sum(factor.diagonal() if factor.ndim == 2 else factor), eps)
+
+
 # block_size and max_dim
+
+
+class BlockSizesReversed(PlainShampoo):
+    """`block_size`'s entries read from the last axis; expected the first for axis 0."""
+
+    def block_sizes(self, order: int) -> list[Any]:
+        sizes = super().block_sizes(order)
+        return sizes if any(isinstance(size, list) for size in sizes) else sizes[::-1]
 
 
 class RemainderFirst(PlainShampoo):

@@ -31,6 +31,8 @@ DEFAULTS = {
     "max_dim": 4096,
     "refresh_every": 1,
     "graft_eps": 1e-8,
+    "graft_gain": 1,
+    "relative_ridge": 0,
     **dict.fromkeys(["p", "q", "exponents", "start_step", "graft", "graft_beta"]),
     **dict.fromkeys(["nesterov", "bias_correction", "diagonal"], False),
 }
@@ -82,10 +84,13 @@ def _shampoo(ar: Arithmetic, block: Block, o: SimpleNamespace) -> Exact:
         )
         state[f"factor{axis}"] = factor
         root = state.get(f"root{axis}", nothing)
-        shortest *= least_gain(factor / (1 - keep**k if o.bias_correction else 1), exponent, o.eps)
+        widest = factor * (1 + o.relative_ridge) / (1 - keep**k if o.bias_correction else 1)
+        shortest *= least_gain(widest, exponent, o.eps)
         if refreshes:
             corrected = factor / _correction(ar, keep, k) if o.bias_correction else factor
-            root = inverse_root(ar, corrected, exponent, o.eps)
+            root = inverse_root(
+                ar, corrected, exponent, max(o.eps, o.relative_ridge * norm(corrected))
+            )
         if o.refresh_every > 1 or o.start_step is not None:
             state[f"root{axis}"] = root
         direction = mode_product(ar, direction, root, axis)
@@ -109,6 +114,7 @@ def _signal(ar: Arithmetic, block: Block, o: SimpleNamespace) -> Exact:
 
 def _grafted(ar: Arithmetic, block: Block, o: SimpleNamespace, method: str, signal: Exact) -> Exact:
     """Update V, and form D."""
+    signal = signal * o.graft_gain
     if method == "sgd":
         return signal
     old, new = block.state.get("squares", zeros(*signal.shape)), block.grad * block.grad

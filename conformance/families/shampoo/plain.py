@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shampoo_ref.conformance.model import Floats
+from shampoo_ref.conformance.port import PER_AXIS
 from shampoo_ref.conformance.ports.plain import PlainPort
 
 
@@ -12,7 +13,15 @@ class PlainShampoo(PlainPort):
     algorithms: ClassVar[dict[str, list[str] | None]] = {
         **dict.fromkeys(["gram_update", "inverse_root", "mode_product"]),
         **dict.fromkeys(["adamw_shampoo", "shampoo"]),
-        "full_matrix_adagrad": ["lr", "delta", "weight_decay", "merge", "block_size"],
+        "full_matrix_adagrad": [
+            "lr",
+            "delta",
+            "weight_decay",
+            "batch_axes",
+            "merge",
+            "block_size",
+            PER_AXIS,
+        ],
     }
 
     def step(self, param: Floats, grad: Floats) -> Floats:
@@ -113,7 +122,8 @@ class PlainShampoo(PlainPort):
         return factor
 
     def root(self, factor: Floats, exponent: float) -> Floats:
-        return self.inverse_root(factor / self.factor_correction(), exponent, self.eps)
+        factor = factor / self.factor_correction()
+        return self.inverse_root(factor, exponent, self.raised_eps(factor, self.eps))
 
     # Stale roots
 

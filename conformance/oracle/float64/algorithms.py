@@ -67,14 +67,14 @@ class Block:
 
     def grafted(self, method: str, grad: Floats, signal: Floats) -> Floats:
         if method == "sgd":
-            return signal
+            return np.asarray(self.o["graft_gain"] * signal)
         o = self.o
         decay = o["graft_beta"]
         if decay is None:
             decay = 0.999 if self.algorithm == "shampoo" else o["betas"][1]
         squares = self.average("squares", grad**2, *((1, 1) if method == "adagrad" else [decay]))
         squares = squares / (self.correction(decay, self.k) if method == "adam" else 1)
-        return np.asarray(signal / (np.sqrt(squares) + o["graft_eps"]))
+        return np.asarray(o["graft_gain"] * signal / (np.sqrt(squares) + o["graft_eps"]))
 
     # Shampoo, in its three forms
 
@@ -114,7 +114,7 @@ class Block:
         for axis, exponent in exponents.items():
             factor = state["factor", axis]
             trace = np.sum(self.ar.diagonal(factor) if factor.ndim == 2 else factor)
-            shortest *= (debias * trace + o["eps"]) ** -exponent
+            shortest *= ((1 + o["relative_ridge"]) * debias * trace + o["eps"]) ** -exponent
         return self.cap(direction, due, shortest), None
 
     def exponents(self, order: int) -> dict[int, float]:
@@ -132,6 +132,7 @@ class Block:
         values, eps = debias * np.maximum(values, 0), self.o["eps"]
         if ar.conventions.get("relative_eps"):
             eps *= values.max() or 1
+        eps = max(eps, self.o["relative_ridge"] * float(np.linalg.norm(values)))
         if vectors is None:
             return np.asarray(ar.stored((values + eps) ** -exponent))
         floor = self.noise if self.algorithm == "kl_shampoo" else max(4 * ar.u, 2.0**-42)

@@ -7,13 +7,14 @@ import numpy as np
 from shampoo_ref.conformance.model import Case, Floats, Outputs, Parameter
 from shampoo_ref.conformance.oracle.float64.algorithms import Block
 from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate
-from shampoo_ref.conformance.oracle.run import cut, merged_shape
+from shampoo_ref.conformance.oracle.run import block_indices
 
 _DEFAULTS = {
     **{"lr": 1e-3, "weight_decay": 0, "betas": [0.95, 0.95], "eps": 1e-12, "delta": 0},
     **{"max_dim": 4096, "refresh_every": 1, "graft_eps": 1e-8, "iterations": 5, "scale": "rows"},
+    **{"relative_ridge": 0, "graft_gain": 1},
     **dict.fromkeys(["p", "q", "exponents", "start_step", "graft", "graft_beta", "factor_beta"]),
-    **dict.fromkeys(["merge", "block_size", "on_nonfinite"]),
+    **dict.fromkeys(["batch_axes", "merge", "block_size", "on_nonfinite"]),
     **dict.fromkeys(["nesterov", "bias_correction", "diagonal"], False),
 }
 _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -47,10 +48,8 @@ class _Track:
         given = _DEFAULTS | _OWN_DEFAULTS.get(case.algorithm, {}) | case.options | parameter.options
         self.ar, self.name, self.options = ar, parameter.name, _rounded(ar, given)
         self.shape = parameter.param.shape
-        self.param = parameter.param.numpy().reshape(
-            merged_shape(self.shape, self.options["merge"])
-        )
-        indices = cut(self.param.shape, self.options["block_size"])
+        self.param = parameter.param.numpy().ravel()
+        indices = block_indices(self.shape, given)
         self.blocks = [(index, Block(ar, case.algorithm)) for index in indices]
 
     def step(self, grad: Floats | None, scheduled: dict[str, Any]) -> Floats:

@@ -98,9 +98,10 @@ class BackendPort(Port):
         solver = self.solver if "solver" in method.declarations() else {}
 
         def start(params: dict[str, Floats], case: Case) -> Stepper:
-            runs.append(
-                run := self.start(method, params, case.options | {"state_dtype": dtype} | solver)
-            )
+            options = case.options | {"state_dtype": dtype} | solver
+            if method is methods.Muon:  # Ours folds a tensor only when it is told to.
+                options.setdefault("merge", "first")
+            runs.append(run := self.start(method, params, options))
             if case.state:
                 ((name, fresh),) = run.checkpoint().parameters.items()
                 state = {entry: array.numpy(dtype)[None] for entry, array in case.state.items()}
@@ -131,7 +132,9 @@ class BackendPort(Port):
         return factors.accumulate_gram(self.backend, factor, keep, gradient, weight, axis)
 
     def inverse_root(self, factor: Any, exponent: float, eps: float) -> Any:
-        return solver_choice.inverse_root(self.backend, factor, exponent, eps, **self.solver)
+        return solver_choice.inverse_root(
+            self.backend, factor, exponent, eps, self.solver.get("solver", "auto")
+        )
 
     def mode_product(self, tensor: Any, matrix: Any, axis: int) -> Any:
         return factors.mode_product(self.backend, tensor, matrix, axis)

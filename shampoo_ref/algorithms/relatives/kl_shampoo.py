@@ -71,8 +71,9 @@ class KLShampoo(AveragedShampoo):
         roots = {}
         for axis, exponent in self.axis_exponents(step.shape).items():
             factor = state[f"factor{axis}"]
+            eps = self._ridge(step, factor)
             roots[f"root{axis}"] = inverse_root(
-                step.backend, factor, exponent, self._ridge(step, factor), self.solver
+                step.backend, factor, exponent, eps, self.solver, self.relative_ridge
             )
         return roots
 

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import ClassVar, Literal
 
 from shampoo_ref.algorithms.relatives import polar
 from shampoo_ref.variants import (
     COUNT,
     FLAG,
     Array,
+    Cost,
     Entries,
     MixedMethod,
     Shape,
@@ -25,7 +26,7 @@ class Muon(MixedMethod):
 
     M ← θM + (1−θ)G        U = √max(1, m/n) · polar(θM + (1−θ)G)
 
-    A vector is one row. A tensor is its first axis against the rest. β and ε serve `diagonal` only.
+    A vector is one row. A tensor needs `merge` or `batch_axes`. β and ε serve `diagonal` only.
     """
 
     nesterov: bool = option(True, FLAG, "Orthogonalize θM + (1−θ)G in place of M.")
@@ -39,11 +40,26 @@ class Muon(MixedMethod):
         'are "columns", as in Flax; or by 0.2·√max(m, n), to reuse the lr of "adamw".',
     )
 
+    # Whether to take a tensor as its first axis against the rest, unasked, as other Muons do.
+    folds_tensors: ClassVar[bool] = False
+
     def refreshes(self, k: Array) -> Array:
         """Nothing is kept from one step to the next but M."""
         return False
 
+    def cost(self, shape: Shape) -> Cost:
+        if self.diagonal or self.iterations == "exact":
+            return super().cost(shape)
+        short = min(shape) if len(shape) > 1 else 1
+        return Cost(self.iterations * (4 * short * math.prod(shape) + 2 * short**3))
+
     def init(self, step: Step) -> Entries:
+        if len(step.shape) > 2 and not self.folds_tensors:
+            raise ValueError(
+                f"Muon takes matrices, but its blocks are shaped {step.shape}. For a convolution, "
+                'pass merge="first" in Torch or merge="last" in Flax. For a stack of matrices, '
+                'pass batch_axes=(0,). A run saved with neither resumes with merge="first"'
+            )
         return {"momentum": step.zeros(*step.shape)}
 
     def statistics(self, step: Step, state: Entries) -> Entries:

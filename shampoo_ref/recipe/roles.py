@@ -1,0 +1,186 @@
+"""The one rule that gives each parameter its role, in every framework. docs/guide.md words it."""
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shampoo_ref.algorithms.method import LAYOUT
+from shampoo_ref.backend import Shape
+from shampoo_ref.recipe.output_layer import output_layers
+
+KINDS = ("matrix", "convolution", "attention", "stack", "embedding", "output", "vector")
+
+# A role by name pattern: one of KINDS, or the options that lay a matrix out.
+Overrides = Mapping[str, str | Mapping[str, Any]] | None
+
+_KERNELS = {"kernel": "last", "w": "last", "weight": "first"}  # The axis that has the outputs.
+_BIAS = re.compile(r"(.*_)?bias|b")
+_NORM = re.compile(r"scale|offset|gamma|beta")
+_TABLE = re.compile(r"emb|w[tp]e$|token|(^|_)pos($|_|ition)")
+_STACKED = re.compile(r"expert|scan|vmap")
+_INTO_HEADS = re.compile(r"(w?_?([qkv]|qkv|kv)|query|key|value)(_?proj|_?dense)?")
+_OUT_OF_HEADS = re.compile(r"w?_?(o|out|output)(_?proj|_?dense)?")
+
+
+class Leaf(NamedTuple):
+    """`layer` is the role that its layer's type implies, where the framework can tell."""
+
+    name: str
+    shape: Shape
+    layer: str = ""
+
+
+class Role(NamedTuple):
+    kind: str
+    merge: int | str | None = None
+    batch_axes: tuple[int, ...] | None = None
+    given: Mapping[str, Any] | None = None  # The layout that an override gave, or {} for a word.
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.kind in ("embedding", "output", "vector")
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} stack" if self.batch_axes and not self.is_diagonal else self.kind
+
+
+def assign(leaves: Sequence[Leaf], overrides: Overrides, in_order: bool) -> dict[str, Role]:
+    """Each leaf's role. `in_order` says that the leaves are listed as the model defines them."""
+    chosen = _match(leaves, overrides or {})
+    depths = _stacked_axes(leaves)
+    for name in (name for name, role in chosen.items() if role == "stack"):
+        depths[name] = max(depths[name], 1)
+    inner = {leaf.name: leaf.shape[depths[leaf.name] :] for leaf in leaves}
+    roles, linear = {}, {}
+    for leaf in leaves:
+        shape, depth, override = inner[leaf.name], depths[leaf.name], chosen.get(leaf.name)
+        owner, _, own = leaf.name.rpartition(".")
+        bias = inner.get(f"{owner}.bias".lstrip(".")) or inner.get(f"{owner}.b".lstrip("."))
+        role = _by_itself(leaf._replace(shape=shape), bias)
+        if override == "stack":
+            role, depth = (role, depth) if role else (Role("matrix"), len(leaf.shape) - 2)
+        elif override is not None:
+            role, depth = _overridden(leaf, shape, override), depth * (override != "matrix")
+        if role is None:
+            raise ValueError(
+                f"the layout of parameter {leaf.name!r}, shaped {leaf.shape}, cannot be known. "
+                f"Pass roles={{{leaf.name!r}: 'stack'}} if its leading axes count matrices, or "
+                "else 'convolution', 'attention', 'embedding', or a dict of batch_axes and merge"
+            )
+        if override is not None and role.given is None:
+            role = role._replace(given={})
+        roles[leaf.name] = (
+            role if role.given else role._replace(batch_axes=tuple(range(depth)) or None)
+        )
+        is_layer = leaf.layer in ("matrix", "output") or (not leaf.layer and own in _KERNELS)
+        if is_layer and len(leaf.shape) == 2 and not depth and role.kind != "embedding":
+            linear[leaf.name] = leaf.shape if _outputs_axis(leaf) == "last" else leaf.shape[::-1]
+    if not any(role.kind == "output" for role in roles.values()):
+        for name in output_layers(linear, in_order) - chosen.keys():
+            roles[name] = Role("output")
+    return roles
+
+
+def _by_itself(leaf: Leaf, bias: Shape | None) -> Role | None:
+    """The role of an array that is not stacked, or None if nothing tells."""
+    shape, outputs = leaf.shape, _outputs_axis(leaf)
+    *_, owner, own = ["", *leaf.name.lower().split(".")]
+    if leaf.layer in ("embedding", "output") and len(shape) > 1:
+        return Role(leaf.layer)
+    if sum(length > 1 for length in shape) <= 1 or leaf.layer == "vector" or _BIAS.fullmatch(own):
+        return Role("vector")
+    if leaf.layer:
+        return Role(leaf.layer, outputs)
+    if own not in _KERNELS:
+        if _NORM.fullmatch(own):
+            return Role("vector")
+        if _TABLE.search(own) or own.endswith("bias_table"):
+            return Role("embedding")
+        return Role("matrix", outputs) if len(shape) == 2 else None
+    if len(shape) == 2:
+        is_table = own == "weight" and bias is None and _TABLE.search(owner)
+        return Role("embedding") if is_table else Role("matrix", outputs)
+    if outputs == "first":  # Equinox's layers, of which only convolutions have more axes.
+        return Role("convolution", outputs)
+    if bias == shape[1:] or (len(shape) == 3 and _INTO_HEADS.fullmatch(owner)):
+        return Role("attention", "first")
+    if len(shape) == 3 and _OUT_OF_HEADS.fullmatch(owner):
+        return Role("attention", "last")
+    is_window = len(shape) > 3 and (shape[0] == shape[1] or shape[0] * shape[1] % 2 == 1)
+    if _INTO_HEADS.fullmatch(owner) or _OUT_OF_HEADS.fullmatch(owner):
+        is_window = is_window and max(shape[:2]) <= 3
+    if is_window or bias == shape[-1:] or "conv" in leaf.name.lower():
+        return Role("convolution", "last")
+    return None
+
+
+def _overridden(leaf: Leaf, shape: Shape, override: str | Mapping[str, Any]) -> Role:
+    if not isinstance(override, str):
+        return Role("matrix", override.get("merge"), override.get("batch_axes"), override)
+    if override == "attention" and shape:  # The model's width is longer than a head's.
+        return Role(override, "first" if shape[0] >= shape[-1] else "last")
+    return Role(override, _outputs_axis(leaf))
+
+
+def _outputs_axis(leaf: Leaf) -> str:
+    return "first" if leaf.layer else _KERNELS.get(leaf.name.rpartition(".")[2], "first")
+
+
+def _stacked_axes(leaves: Sequence[Leaf]) -> dict[str, int]:
+    """How many of each leaf's leading axes count layers or experts."""
+    depths = {leaf.name: 0 for leaf in leaves}
+    below = defaultdict(list)
+    for leaf in leaves:
+        parts = leaf.name.split(".")
+        for length in range(len(parts) + 1):
+            below[tuple(parts[:length])].append(leaf)
+    for path in sorted(below, key=len):
+        inner = {leaf.name: leaf.shape[depths[leaf.name] :] for leaf in below[path]}
+        if not any(leaf.layer for leaf in below[path]) and _is_stack(path, inner):
+            depths |= {name: depths[name] + 1 for name in inner}
+    return depths
+
+
+def _is_stack(path: tuple[str, ...], shapes: Mapping[str, Shape]) -> bool:
+    """Whether these leaves share a first axis, and something shows that it is an extra one."""
+    ranks = [len(shape) - (name.rpartition(".")[2] in _KERNELS) for name, shape in shapes.items()]
+    if min(ranks) < 2 or len({shape[0] for shape in shapes.values()}) > 1:
+        return False
+    if path and _STACKED.search(path[-1].lower()) and max(map(len, shapes.values())) > 2:
+        return True
+    for name, shape in shapes.items():
+        owner, _, own = name.rpartition(".")
+        if _NORM.fullmatch(own) and len(shapes) > 2:
+            return True
+        kernel = shapes.get(f"{owner}.kernel".lstrip("."), ())
+        # An attention kernel's bias has all of its axes but the first.
+        is_of_heads = shape == kernel[1:] and _INTO_HEADS.fullmatch(owner.rpartition(".")[2])
+        if own == "bias" and kernel[1 - len(shape) :] == shape[1:] and not is_of_heads:
+            return True
+    return False
+
+
+def _match(leaves: Sequence[Leaf], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Each overridden leaf's role. The first pattern that matches decides."""
+    chosen: dict[str, Any] = {}
+    for pattern, role in overrides.items():
+        if role not in KINDS and not (isinstance(role, Mapping) and role.keys() <= set(LAYOUT)):
+            raise ValueError(
+                f"the role of {pattern!r} must be one of {', '.join(KINDS)}, or a dict of "
+                f"{', '.join(LAYOUT)}; got {role!r}"
+            )
+        chosen = dict.fromkeys(matching(pattern, [leaf.name for leaf in leaves]), role) | chosen
+    return chosen
+
+
+def matching(pattern: str, names: Sequence[str]) -> list[str]:
+    found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+    if not found:
+        raise ValueError(
+            f"the pattern {pattern!r} matches no parameter. A pattern covers a whole name, such as "
+            f"{names[-1] if names else ''!r}, and * stands for any text"
+        )
+    return found
