@@ -77,6 +77,30 @@ def place(
     }
 
 
+def successors(
+    before: Sequence[Sequence[torch.Tensor]],
+    after: Sequence[Sequence[torch.Tensor]],
+    slots: Mapping[torch.Tensor, Slot],
+) -> dict[torch.Tensor, torch.Tensor]:
+    """The parameters that a wrapper has replaced in their groups, each with its replacement."""
+    remaining = {param for params in after for param in params}
+    found: dict[torch.Tensor, torch.Tensor] = {}
+    for old, new in zip(before, after, strict=False):
+        gone = list(dict.fromkeys(param for param in old if param not in remaining))
+        come = list(dict.fromkeys(param for param in new if param not in slots))
+        if gone and come:
+            if [slots[param].tiling.shape for param in gone] != [param.shape for param in come]:
+                raise TypeError(
+                    f"{len(gone)} of a group's parameters, from {slots[gone[0]].name!r} on, were "
+                    f"replaced by {len(come)} of other shapes, such as {tuple(come[0].shape)}. If "
+                    "those are flat shards, as DeepSpeed ZeRO-1 and 2 make, preconditioning them "
+                    "would be another algorithm: use DDP with distribute(), or FSDP2. If they are "
+                    "new parameters, use add_param_group"
+                )
+            found.update(zip(gone, come, strict=True))
+    return found
+
+
 def for_saving(method: Method, group: Group) -> Group:
     """What `torch.load` and `check_saved` accept, whatever has been written into the group."""
     return {name: _without_numpy(value) for name, value in group.items()} | fixed_options(method)

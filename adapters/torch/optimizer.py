@@ -10,19 +10,23 @@ from torch.optim.optimizer import ParamsT
 from shampoo_ref.adapters.torch import groups, saving
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed.model import DistributedModel
+from shampoo_ref.adapters.torch.distributed.tensors import is_sharded
 from shampoo_ref.adapters.torch.exposed import StateView
-from shampoo_ref.adapters.torch.store import Store
-from shampoo_ref.algorithms.declarations import specialize
+from shampoo_ref.adapters.torch.store import Store, has_many_processes
+from shampoo_ref.algorithms.declarations import POSITIVE, specialize, without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
 from shampoo_ref.runtime.checkpoint import Checkpoint
-from shampoo_ref.runtime.model import InPlaceModel, Model
+from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.run_step import take_step
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.summary import Summary, summarize
 
 P = ParamSpec("P")
+
+# A distributed checkpoint would load nothing into an empty state. For want of this key, it raises.
+_EMPTY = "this state dict is empty, so load through get_state_dict"
 
 
 class Optimizer(torch.optim.Optimizer, Generic[P]):
@@ -36,7 +40,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
 
     @property
     def state(self) -> Any:
-        return StateView(lambda: self._current().expose())
+        return {} if self._store.hides_state else StateView(lambda: self._current().expose())
 
     @state.setter
     def state(self, value: Mapping[Any, Any]) -> None:
@@ -46,6 +50,17 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
     def skipped_steps(self) -> int:
         """How many steps `on_nonfinite="skip"` has skipped."""
         return int(self.param_groups[0]["skipped_steps"])
+
+    @property
+    def patience(self) -> float:
+        """The seconds that a rank waits for the others to make the same call, before it raises."""
+        return self._store.divisions.patience
+
+    @patience.setter
+    def patience(self, seconds: float) -> None:
+        if not POSITIVE.accepts(seconds):
+            raise ValueError(f"patience must be {POSITIVE.allowed}; got {seconds!r}")
+        self._store.divisions.patience = seconds
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         foreign.refuse_ignored(self.method_class, param_group)
@@ -72,7 +87,9 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
             raise RuntimeError("call torch.distributed.init_process_group before distribute")
         if self._store.has_progress():
             raise RuntimeError("call distribute before the first step, and before loading state")
-        self._store = Store(self.method_class, process_group or torch.distributed.group.WORLD)
+        patience, group = self.patience, process_group or torch.distributed.group.WORLD
+        self._store = Store(self.method_class, group)
+        self.patience = patience
         self._current()
         return self
 
@@ -100,7 +117,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         store = self._current()
         devices = [param.device for param in store.slots]
         store.stacked = restore(BACKEND, store.methods, store.stack().slots, devices, saved)
-        self.param_groups[0]["skipped_steps"] = saved.skipped_steps
+        self.param_groups[0]["skipped_steps"], store.consolidated = saved.skipped_steps, None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.checkpoint().save(path)
@@ -108,13 +125,45 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
     def load(self, path: str | os.PathLike[str]) -> None:
         self.restore(Checkpoint.load(path))
 
-    # Both go through hooks of their own, so that the user's hooks see the whole state.
+    def consolidate_state_dict(self) -> None:
+        """Gather the state on rank 0's host. Every rank must call this.
+
+        Rank 0 can then call `state_dict` alone, once, before the next step.
+        """
+        store = self._current()
+        if any(map(is_sharded, store.slots)):
+            raise TypeError("a DTensor's state stays sharded: call state_dict on every rank")
+        if store.divisions.by_param:
+            store.consolidated = None
+            store.divisions.meet("consolidate_state_dict")
+            gathered = self._state_dict("first")
+            is_first = all(each.team.rank == 0 for each in store.divisions.by_param.values())
+            store.consolidated = gathered if is_first else None
 
     def state_dict(self) -> dict[str, Any]:
-        def gather(_: Any, state_dict: dict[str, Any]) -> None:
-            saving.gather_state_dict(self._store, self.param_groups, state_dict)
+        """With many processes, its state is empty until it is first used, as AdamW's is."""
+        store = self._current()
+        store.require_whole()
+        if (ready := store.consolidated) is not None:
+            store.consolidated = None
+            return ready
+        if not (store.is_untouched and has_many_processes()):
+            store.divisions.meet("state_dict")
+            return self._state_dict("shards")
+        store.hides_state = True
+        try:
+            empty = self._state_dict("shards")
+        finally:
+            store.hides_state = False
+        empty["param_groups"][0][_EMPTY] = True
+        return empty
 
-        self._store.require_whole()
+    # Both go through hooks of their own, so that the user's hooks see the whole state.
+
+    def _state_dict(self, to: str) -> dict[str, Any]:
+        def gather(_: Any, state_dict: dict[str, Any]) -> None:
+            saving.gather_state_dict(self._store, self.param_groups, state_dict, to)
+
         with self.register_state_dict_post_hook(gather, prepend=True):
             return super().state_dict()
 
@@ -125,7 +174,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         def take_state(_: Any, hooked: dict[str, Any]) -> dict[str, Any]:
             loaded.update(saving.read_state_dict(self._current(), self.param_groups, hooked))
             saved_groups = [  # The options that shape the state have the same effect as ours.
-                self.defaults | group | groups.fixed_options(method)
+                self.defaults | without(group, _EMPTY) | groups.fixed_options(method)
                 for group, method in zip(hooked["param_groups"], self._store.methods, strict=True)
             ]
             for group in saved_groups:  # The run that was saved took no notice of these.
@@ -166,12 +215,13 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         with HeldSignals(), torch.no_grad():
             store = self._current(strict=True)
             state, params = store.stack(), list(store.slots)
+            state.skipped_steps, store.consolidated = self.skipped_steps, None
             if store.divisions.by_param:
-                model: Model = DistributedModel(store.methods, state, params, store.divisions)
+                shared = DistributedModel(store.methods, state, params, store.divisions)
+                take_step(shared.methods, state, shared)
             else:
-                model = InPlaceModel(BACKEND, state, params, [param.grad for param in params])
-            state.skipped_steps = self.skipped_steps
-            take_step(store.methods, state, model)
+                grads = [param.grad for param in params]
+                take_step(store.methods, state, InPlaceModel(BACKEND, state, params, grads))
             self.param_groups[0]["skipped_steps"] = state.skipped_steps
 
 

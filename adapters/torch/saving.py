@@ -16,7 +16,7 @@ from shampoo_ref.runtime.state import State
 
 
 def gather_state_dict(
-    store: Store, param_groups: Sequence[groups.Group], state_dict: dict[str, Any]
+    store: Store, param_groups: Sequence[groups.Group], state_dict: dict[str, Any], to: str
 ) -> None:
     """Put every block's state in place of this process's, sharded only if the parameter is."""
     state = state_dict["state"]
@@ -28,7 +28,7 @@ def gather_state_dict(
             slot = store.slots[param]
             method = store.methods[slot.group]
             held, others = unflatten(method, slot, state[key])
-            gathered = store.divisions.gather_state(param, method, slot, held, cut=True)
+            gathered = store.divisions.gather_state(param, method, slot, held, to)
             state[key] = others | flatten(slot, gathered, _first_device(gathered.regions))
 
 
@@ -42,6 +42,8 @@ def read_state_dict(
     groups.check_saved(param_groups, store.methods, list(store.slots.values()), saved_groups)
     options = list(map(groups.saved_options, store.methods, saved_groups))
     loaded = dict(state_dict["state"])
+    if any(tensors.is_sharded(value) for flat in loaded.values() for value in flat.values()):
+        store.divisions.meet("load_state_dict")
     for key, param in groups.by_key(param_groups, saved_groups).items():
         flat = {name: tensors.whole(value) for name, value in loaded.pop(key, {}).items()}
         if param not in store.slots:
@@ -65,12 +67,13 @@ def read_state_dict(
 
 def checkpoint(store: Store, skipped_steps: int) -> Checkpoint:
     store.require_whole()
+    store.divisions.meet("checkpoint or save")
     exposed, state = store.expose(), State(tuple(slot.whole() for slot in store.slots.values()))
     for member, (param, slot) in enumerate(store.slots.items()):
         if "step" in exposed.get(param, ()):
             method = store.methods[slot.group]
             held, _ = unflatten(method, slot, exposed[param])
-            state.put(member, store.divisions.gather_state(param, method, slot, held, cut=False))
+            state.put(member, store.divisions.gather_state(param, method, slot, held, "host"))
     state.skipped_steps = skipped_steps
     return capture(BACKEND, store.methods, state)
 

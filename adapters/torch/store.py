@@ -1,7 +1,6 @@
 """What a Torch optimizer holds: its methods, its parameters' slots, and their state."""
 
 import contextlib
-import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,8 +17,18 @@ from shampoo_ref.adapters.torch.exposed import flatten, unflatten
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import capacity, guards
 from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.resume import take_share
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.state import State, collect, templates, unstack
+
+
+def has_many_processes() -> bool:
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
 
 
 class Store:
@@ -30,9 +39,9 @@ class Store:
         self.methods: list[Method] = []
         self.slots: dict[Tensor, Slot] = {}
         self.divisions = Divisions(process_group)
-        self._listed: list[Tensor] = []
-        self._dtypes: list[Any] = []
-        self._capacity_checked = False
+        self._listed: list[list[Tensor]] = []  # By group.
+        self._signature: list[Any] = []
+        self._capacity_checked = self.hides_state = False
         self.replace({})
 
     def replace(self, exposed: Mapping[Any, Any]) -> None:
@@ -40,6 +49,7 @@ class Store:
         self._torn = False
         self._exposed: dict[Any, Any] = defaultdict(dict, exposed)
         self._all_exposed = False
+        self.consolidated: dict[str, Any] | None = None
 
     def follow(self, param_groups: Sequence[groups.Group], strict: bool) -> None:
         """Catch up with the groups, which schedulers and wrappers write to directly.
@@ -51,13 +61,13 @@ class Store:
             methods = list(map(groups.refresh_method, self.methods, param_groups))
         added = param_groups[len(methods) :]
         methods = methods + [groups.read_method(self.method_class, group) for group in added]
-        listed = [
-            param for group in param_groups for param in group["params"] if not is_lazy(param)
-        ]
-        dtypes = [param.dtype for param in listed]  # `Module.to` keeps the parameters themselves.
-        if dtypes != self._dtypes or not all(map(operator.is_, listed, self._listed)):
-            self._place(methods, groups.place(param_groups, methods, self.slots))
-            self._listed, self._dtypes = listed, dtypes
+        listed = [[x for x in group["params"] if not is_lazy(x)] for group in param_groups]
+        # `Module.to` changes a parameter's dtype in place.
+        signature = [(id(param), param.dtype) for params in listed for param in params]
+        if signature != self._signature:
+            successors = groups.successors(self._listed, listed, self.slots)
+            self._place(methods, groups.place(param_groups, methods, self.slots), successors)
+            self._listed, self._signature = listed, signature
         self.methods = methods
 
     def stack(self) -> State:
@@ -74,6 +84,11 @@ class Store:
                 self._exposed.update(others)
                 self.stacked, self._all_exposed = state, False
         return self.stacked
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether no state has been allocated."""
+        return not (self._exposed or (self.stacked and self.stacked.steps))
 
     def expose(self) -> dict[Any, Any]:
         """The state in Torch's form, for every trainable parameter.
@@ -93,19 +108,44 @@ class Store:
         self._unstack()
         return any(flat.get("step", 0) for flat in self._exposed.values())
 
-    def _place(self, methods: Sequence[Method], slots: dict[Tensor, Slot]) -> None:
+    def _place(
+        self,
+        methods: Sequence[Method],
+        slots: dict[Tensor, Slot],
+        successors: Mapping[Tensor, Tensor],
+    ) -> None:
         for param, slot in slots.items():
             tensors.check_layout(param, slot.name)
             if param.requires_grad:
                 guards.check_array(BACKEND, param, slot.name)
                 templates(methods[slot.group], slot)  # The method may refuse it.
-        slots = self.divisions.assign(methods, slots)
+        divided = self.divisions.assign(methods, slots)
+        for param, division in divided.items():
+            slots[param] = slots[param]._replace(share=division.shares[division.team.rank])
         self._capacity_checked = False
         # With many processes, `distribute` may yet make the state fit.
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if not has_many_processes():
             self._check_capacity(methods, slots)
         self._unstack()
-        self.slots, self._all_exposed = slots, False
+        inherited = {new: self._inherit(old, slots[new], new) for old, new in successors.items()}
+        for param in self.slots.keys() - slots.keys():
+            self._exposed.pop(param, None)
+        self._exposed.update({param: flat for param, flat in inherited.items() if flat})
+        self.slots, self._all_exposed, self.consolidated = slots, False, None
+        self.divisions.by_param, self.divisions.compared = divided, False
+
+    def _inherit(self, old: Tensor, slot: Slot, param: Tensor) -> dict[str, Any]:
+        """The state of a parameter that another has replaced, as accelerate does for FSDP2."""
+        flat, before = self._exposed.get(old, {}), self.slots[old]
+        if not flat.get("step", 0) or before.share == slot.share:
+            return flat if flat.get("step", 0) else {}
+        if before != before.whole():
+            raise RuntimeError(
+                f"parameter {slot.name!r} was replaced by one that is divided in another way. Save "
+                "the optimizer before you replace it, and load that into a new one"
+            )
+        whole, others = unflatten(self.methods[before.group], before, flat)
+        return others | flatten(slot, take_share(BACKEND, slot, whole, param.device), param.device)
 
     def _check_capacity(self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
         if not self._capacity_checked:

@@ -13,14 +13,14 @@ import array_api_compat
 
 from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
-from shampoo_ref.runtime.layout import Piece, Slot, Stack
+from shampoo_ref.runtime.layout import Piece, Stack
 from shampoo_ref.runtime.tiling import Region, Tiling
 
 _OF_FACTORS = re.compile("factor|root|basis")  # A square block has the shape of these, too.
 
 
 def gather(backend: Backend, stack: Stack, arrays: Sequence[Array], dtype: Any) -> Array:
-    """The stack's blocks of `arrays`, in `dtype`. Each array is whole, or from `cut_share`."""
+    """The stack's blocks of `arrays`, in `dtype`. Each is whole, or a list of rows by region."""
     xp = backend.xp
     parts = [rows_of(xp, arrays[piece.member], piece) for piece in stack.pieces]
     rows = xp.astype(concat(xp, parts), dtype, copy=False)
@@ -60,17 +60,6 @@ def arrange(xp: Any, tiling: Tiling, array: Array) -> Array:
     return xp.permute_dims(array, tiling.order) if tiling.order else array
 
 
-def cut_share(xp: Any, slot: Slot, array: Array) -> list[Array]:
-    """A copy of this process's blocks of `array`: rows for each region, or None."""
-    merged = xp.reshape(arrange(xp, slot.tiling, array), slot.tiling.merged)
-    return [
-        xp.concat([_as_rows(xp, merged[box.slices], box) for box in region.boxes(held)])
-        if held
-        else None
-        for region, held in zip(slot.tiling.regions, slot.share, strict=True)
-    ]
-
-
 def retile(
     old: Tiling,
     new: Tiling,
@@ -85,7 +74,7 @@ def retile(
             whole = arrange(xp, new, xp.reshape(change(whole), new.shape))
             merged = xp.reshape(whole, new.merged)
             for region, entries in zip(new.regions, cut, strict=True):
-                rows = _as_rows(xp, merged[region.slices], region)
+                rows = as_rows(xp, merged[region.slices], region)
                 entries[name] = xp.reshape(rows, (region.blocks, *region.block))
     return cut
 
@@ -111,7 +100,7 @@ def rows_of(xp: Any, array: Array, piece: Piece) -> Array:
     if piece.tiling.merged != array.shape:
         array, slices = slab(array, piece)
         array = xp.reshape(array, (-1, *piece.tiling.merged[1:]))
-    return _as_rows(xp, array if slices is None else array[slices], piece.box)
+    return as_rows(xp, array if slices is None else array[slices], piece.box)
 
 
 def slab(array: Array, piece: Piece) -> tuple[Array, tuple[slice, ...] | None]:
@@ -136,7 +125,7 @@ def as_box(xp: Any, rows: Array, box: Region) -> Array:
     return xp.reshape(xp.permute_dims(xp.reshape(rows, grid + cell), axes), box.extent)
 
 
-def _as_rows(xp: Any, array: Array, box: Region) -> Array:
+def as_rows(xp: Any, array: Array, box: Region) -> Array:
     if not box.lies_end_to_end:
         interleaved = xp.reshape(array, sum(zip(box.grid, box.cell, strict=True), ()))
         axes = range(interleaved.ndim)

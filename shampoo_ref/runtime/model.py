@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shampoo_ref.backend import Array, Backend
@@ -39,6 +39,10 @@ class Model:
     def together(self, needed: bool = True) -> contextlib.AbstractContextManager[Any]:
         """The context of work that must fail on every process if it fails on one."""
         return contextlib.nullcontext()
+
+    def waves(self) -> Iterable[list[int]]:
+        """The stacks, by their places in the state, in the batches in which to write them."""
+        return [list(range(len(self.state.stacks)))]
 
     def waits(self, member: int) -> bool:
         """Whether this parameter's update is kept until `finish`."""

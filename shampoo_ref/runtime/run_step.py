@@ -57,7 +57,7 @@ class _WholeStep:
         state, model = self.state, self.model
         restack(state, self.backend, self.methods, devices)
         self.is_large = model.in_place and state.is_large
-        for device, numbers in self._by_device():
+        for device, numbers in self._by_device(list(range(len(state.stacks)))):
             staged = (
                 screen.unvouched(self.methods, state, model, numbers) if self.is_large else numbers
             )
@@ -71,12 +71,13 @@ class _WholeStep:
     def commit(self) -> None:
         state, model = self.state, self.model
         with model.together(needed=self.is_large):
-            for device, numbers in self._by_device():
-                if self.is_large:
-                    self._map(self._write, numbers, device)
-                else:
-                    for number in numbers:
-                        self._write(number)
+            for wave in model.waves():
+                for device, numbers in self._by_device(wave):
+                    if self.is_large:
+                        self._map(self._write, numbers, device)
+                    else:
+                        for number in numbers:
+                            self._write(number)
         state.torn = model.in_place
         model.finish()
         for member in state.devices:
@@ -142,10 +143,9 @@ class _WholeStep:
         member = self.state.stacks[number].stack.pieces[0].member
         return self.methods[self.state.slots[member].group], self.state.steps[member] + 1
 
-    def _by_device(self) -> Iterator[tuple[Any, list[int]]]:
+    def _by_device(self, numbers: list[int]) -> Iterator[tuple[Any, list[int]]]:
         """Each device with its stacks. The loop's body runs in the step's scope, on that device."""
         devices = [held.device for held in self.state.stacks]
-        numbers = list(range(len(devices)))
         while numbers:
             device = devices[numbers[0]]
             with self.backend.scope(), self.backend.on_device(device):

@@ -117,7 +117,7 @@ def fits(xp: Any, param: Array | None, update: Array, dtype: Any) -> Array:
 
 
 def _parts(array: Array) -> list[Array]:
-    """A whole array, or what `cut_share` kept of one."""
+    """A whole array, or this process's rows of each of its regions."""
     return [part for part in array if part is not None] if isinstance(array, list) else [array]
 
 

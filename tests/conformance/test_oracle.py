@@ -11,7 +11,7 @@ from shampoo_ref.conformance.families.shampoo.oracle import oracle
 from shampoo_ref.conformance.generation.drafts import Drafter
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, exact, mp, norm
 from shampoo_ref.conformance.oracle.primitives import inverse_root, mode_product, unfold
-from shampoo_ref.conformance.oracle.run import cut, merged_shape, run
+from shampoo_ref.conformance.oracle.run import block_indices, merged_shape, run
 
 THETA, BETA, EPS = mp.mpf(0.75), mp.mpf(0.875), mp.mpf(0.125)
 ADAMW = {"betas": (0.75, 0.875), "eps": 0.125}
@@ -119,7 +119,7 @@ def test_the_specifications_shapes():
     assert merged_shape((3, 4), 12) == (12,)
     assert merged_shape((2, 3, 2), 6) == (2, 6)
     assert merged_shape((1, 1), 12) == (1,)
-    assert [len(range(7)[piece]) for (piece,) in cut((7,), 3)] == [3, 3, 1]
+    assert [len(block) for block in block_indices((7,), {"block_size": 3})] == [3, 3, 1]
 
 
 def test_no_oracle_imports_the_core():

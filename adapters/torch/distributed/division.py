@@ -1,75 +1,145 @@
 """Which process holds which of a parameter's blocks."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from shampoo_ref.adapters.torch.distributed import tensors
+from shampoo_ref.adapters.torch.distributed import routes, tensors
+from shampoo_ref.adapters.torch.distributed.meeting import PATIENCE, Meeting
+from shampoo_ref.adapters.torch.distributed.routes import Part, Share
 from shampoo_ref.adapters.torch.distributed.team import Team
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.runtime.balance import divide
+from shampoo_ref.runtime.balance import divide, flops
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.state import ParameterState, templates
+from shampoo_ref.runtime.tiling import Tiling
 
 
-class Division(NamedTuple):
-    team: Team
-    shares: tuple[tuple[range, ...], ...]  # Each rank's `Slot.share`.
+class Division:
+    """One parameter's shard, and its share of the blocks, for each rank of a team."""
+
+    def __init__(self, team: Team, param: Any, tiling: Tiling) -> None:
+        self.team, self.tiling = team, tiling
+        self.shards = [tuple(map(range, tiling.merged))] * team.size
+        self.replicas: list[Any] = list(range(team.size))  # Equal ones make one whole parameter.
+        if tensors.is_sharded(param):
+            grid, where = np.asarray(param.device_mesh.mesh), tensors.placements(param)
+            places = {int(rank): place for place, rank in np.ndenumerate(grid)}
+            for at, rank in enumerate(team.ranks):
+                held = tensors.shard_indices(tiling.shape, where, grid.shape, places[rank])
+                if at == team.rank and tuple(map(len, held)) != tensors.local(param).shape:
+                    raise TypeError(f"its shard is not the one that {where} should give")
+                self.shards[at] = routes.merged_shard(tiling, held)
+                self.replicas[at] = tuple(
+                    x for x, p in zip(places[rank], where, strict=True) if p.is_replicate()
+                )
+        self.is_replicated = len(set(self.replicas)) == team.size
+        self.shares: tuple[Share, ...] = routes.shares_by_shard(tiling, self.shards) or ()
+        self.gradients_stay = self.is_replicated or bool(self.shares)
+        self.results_stay = self.gradients_stay and len(set(self.replicas)) == 1
+
+    @functools.cached_property
+    def boxes(self) -> list[Any]:
+        return routes.boxes_of(self.tiling, self.shares[self.team.rank])
+
+    @functools.cached_property
+    def owned(self) -> list[list[Part]]:
+        """For each rank, what its shard has of this process's blocks."""
+        return [routes.parts_between(self.boxes, shard) for shard in self.shards]
+
+    @functools.cached_property
+    def held(self) -> list[list[Part]]:
+        """For each rank, what this process's shard has of its blocks."""
+        mine = self.shards[self.team.rank]
+        return [routes.parts_between(routes.boxes_of(self.tiling, x), mine) for x in self.shares]
+
+    def in_my_replica(self, parts: list[list[Part]]) -> list[list[Part]]:
+        mine = self.replicas[self.team.rank]
+        return [
+            of if replica == mine else [] for of, replica in zip(parts, self.replicas, strict=True)
+        ]
 
 
 class Divisions:
     """A DTensor is divided over its mesh, and any other parameter over `process_group`, if set."""
 
     def __init__(self, process_group: Any = None) -> None:
-        self.process_group = process_group
+        self.process_group, self.patience = process_group, PATIENCE
         self.by_param: dict[Tensor, Division] = {}
-        self._loads: dict[Team, list[float]] = {}
+        self.compared = False  # Whether the ranks have compared their replicas.
 
-    @property
-    def everyone(self) -> Team:
-        """All the processes that must agree on a step."""
-        groups = [group for team in self._loads for group in team.groups]
-        return Team(tuple(dict.fromkeys(groups)))
+    def meeting(self) -> Meeting:
+        teams = dict.fromkeys(division.team.ranks for division in self.by_param.values())
+        return Meeting(list(teams), self.patience)
 
-    def assign(self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> dict[Tensor, Slot]:
-        """The slots with this process's shares. A parameter that has been divided stays so."""
-        new = defaultdict(list)
-        for param in slots:
-            if param not in self.by_param and (team := self._team(param)).groups:
-                # Frozen parameters are dealt apart, so as not to count as anyone's load.
-                new[team, param.requires_grad].append(param)
-        for (team, trainable), params in new.items():
-            loads = self._loads.setdefault(team, [0.0] * team.size)
-            shares = divide(methods, [slots[p] for p in params], loads if trainable else loads[:])
-            for param, by_rank in zip(params, shares, strict=True):
-                self.by_param[param] = Division(team, by_rank)
-        return {
-            param: slot._replace(share=found.shares[found.team.rank])
-            if (found := self.by_param.get(param))
-            else slot
-            for param, slot in slots.items()
-        }
+    def meet(self, call: str) -> None:
+        if self.by_param:
+            self.meeting().open(call)
+
+    def assign(
+        self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]
+    ) -> dict[Tensor, Division]:
+        """The next `by_param`. A parameter that has been divided stays so."""
+        found = {param: self.by_param[param] for param in slots if param in self.by_param}
+        for param, slot in slots.items():
+            if param not in found and (team := self._team(param)).ranks:
+                try:
+                    found[param] = Division(team, param, slot.tiling)
+                except TypeError as error:
+                    raise TypeError(f"parameter {slot.name!r}: {error}") from None
+        # Frozen parameters are dealt apart, so as not to count as anyone's load.
+        alike = defaultdict(list)
+        for param, division in found.items():
+            alike[division.team, param.requires_grad].append((slots[param], division))
+        for (team, _), pairs in alike.items():
+            loads = [0.0] * team.size
+            for slot, division in pairs:
+                costs = [flops(methods[slot.group], region.block) for region in slot.tiling.regions]
+                for rank, share in enumerate(division.shares):
+                    loads[rank] += sum(
+                        cost * len(held) for cost, held in zip(costs, share, strict=True)
+                    )
+            new = [pair for pair in pairs if not pair[1].shares]
+            for (_, division), shares in zip(
+                new, divide(methods, [s for s, _ in new], loads), strict=True
+            ):
+                division.shares = shares
+        return found
 
     def gather_state(
-        self, param: Tensor, method: Method, slot: Slot, held: ParameterState, cut: bool
+        self, param: Tensor, method: Method, slot: Slot, held: ParameterState, to: str
     ) -> ParameterState:
-        """The state of all of a parameter's blocks: on the host, or `cut` if it is a DTensor."""
+        """All of a parameter's state, `to` every "host", to the "first" rank's, or to "shards"."""
         if param not in self.by_param:
             return held
-        team, shares = self.by_param[param]
+        team, shares = self.by_param[param].team, self.by_param[param].shares
+        receivers = range(1 if to == "first" else team.size)
         regions: tuple[dict[str, Tensor], ...] = tuple({} for _ in held.regions)
         for number, entries in enumerate(templates(method, slot)):
             for name, template in entries.items():
                 mine, shape = held.regions[number][name].to(param.device), template.shape[1:]
-                sizes = [[len(share[number]) * math.prod(shape)] for share in shares]
-                full = team.gather([mine], sizes, mine)[0].view(-1, *shape)
-                regions[number][name] = tensors.shard_evenly(full, param) if cut else full.cpu()
+                parts = [[mine] * (rank in receivers) for rank in range(team.size)]
+                each = math.prod(shape) * (team.rank in receivers)
+                sizes = [len(share[number]) * each for share in shares]
+                full = team.exchange(parts, sizes, mine, is_local=False)().view(-1, *shape)
+                regions[number][name] = (
+                    tensors.shard_evenly(full, param) if to == "shards" else full.cpu()
+                )
         return ParameterState(held.steps, regions)
 
     def _team(self, param: Any) -> Team:
         if tensors.is_sharded(param):
-            return Team(tuple(param.device_mesh.get_all_groups()))
-        return Team(() if self.process_group is None else (self.process_group,))
+            return Team.of_mesh(param.device_mesh)
+        return Team() if self.process_group is None else Team.of_group(self.process_group)
+
+
+def alone(param: Tensor, slot: Slot) -> Division:
+    """For a parameter that is not divided."""
+    division = Division(Team(), param, slot.tiling)
+    division.shares = (slot.share,)
+    return division

@@ -2,29 +2,32 @@
 
 import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from shampoo_ref import methods as built_in
 from shampoo_ref.adapters.torch.backend import BACKEND
-from shampoo_ref.adapters.torch.distributed import tensors
-from shampoo_ref.adapters.torch.distributed.division import Divisions
+from shampoo_ref.adapters.torch.distributed import comparison, tensors, traffic
+from shampoo_ref.adapters.torch.distributed.division import Divisions, alone
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import guards
-from shampoo_ref.runtime.blocks import assemble, by_region, cut_share
+from shampoo_ref.runtime.blocks import by_region
+from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.model import Model
 from shampoo_ref.runtime.state import State
 
-# Updates travel in buckets of about this many entries, so no process holds them all at once.
-_BUCKET_ENTRIES = 2**24
-_MESSAGE_BYTES = 1024
+_SKIPPABLE = {kind.__name__: kind for kind in (guards.BadStepError, guards.NonFiniteError)}
 
 
 class DistributedModel(Model):
-    """`check` leaves only this process's blocks of each DTensor in `params` and `grads`."""
+    """`check` leaves only this process's blocks of each DTensor in `params` and `grads`.
+
+    The step must use `methods`, which leave weight decay to the shards where they can.
+    """
 
     in_place = True
 
@@ -32,116 +35,163 @@ class DistributedModel(Model):
         self, methods: Sequence[Method], state: State, params: list[Tensor], divisions: Divisions
     ) -> None:
         super().__init__(BACKEND, state, params, [param.grad for param in params])
-        self.methods, self.tensors, self.divisions = methods, params, divisions
+        self.tensors, self.all_divisions, self.meeting = params, divisions, divisions.meeting()
+        pairs = list(zip(params, self.slots, strict=True))
+        self.divisions = [divisions.by_param.get(x) or alone(x, slot) for x, slot in pairs]
+        self.divided = {param: slot for param, slot in pairs if param in divisions.by_param}
+        self.description = comparison.describe(methods, self.divided)
+        self.methods, self.shrinks = list(methods), [0.0] * len(methods)
+        sharded = {slot.group for param, slot in pairs if tensors.is_sharded(param)}
+        for group in sharded - {slot.group for slot in self.slots if slot.narrow}:
+            if plain := _without_decay(method := methods[group]):
+                self.methods[group], self.shrinks[group] = plain, method.lr * method.weight_decay
+        self._unsent: list[list[int]] = []
+        self._land: Callable[[], None] = lambda: None
 
     def check(self) -> dict[int, Any]:
         """Before any gradient travels: every process must have the same ones, all finite."""
-        flags = [flag for grad in self.grads for flag in (grad is None, grad is not None)]
-        with self.together(flags=flags):
-            devices = super().check()
-            grads = [tensors.local(self.grads[member]) for member in devices]
-            norms = BACKEND.read(list(map(BACKEND.magnitude, grads)))
-            for member, grad, norm in zip(devices, grads, norms, strict=True):
-                name = self.slots[member].name
-                guards.check_writable(BACKEND, tensors.local(self.tensors[member]), name)
-                if not (math.isfinite(norm) or guards.is_finite(BACKEND, grad)):
-                    raise guards.nonfinite_gradient(name)
-        for slot, missing, present in zip(self.slots, flags[::2], flags[1::2], strict=True):
-            if missing and present:
-                raise guards.BadStepError(
-                    f"the gradient of parameter {slot.name!r} is None on some ranks only. "
-                    "Nothing has changed"
-                )
-        for member in devices:
-            self._keep_own_blocks(member)
+        failure, digest = None, comparison.digest(self.description)
+        try:
+            devices = self._check_here()
+        except Exception as error:  # Whatever it is, the others must not be left waiting.
+            failure = error
+        mine = failure is not None, not self.all_divisions.compared, digest, -digest
+        failed, compare, highest, lowest = self.meeting.open("step", mine)
+        if failed:
+            raise self._shared(failure)
+        if highest != -lowest:
+            raise comparison.difference(self.meeting.share(self.description))
+        if compare:
+            comparison.require_equal_replicas(
+                self.meeting.share(comparison.fingerprints(self.divided))
+            )
+            self.all_divisions.compared = True
+        self._fetch_own_blocks([m for m in devices if tensors.is_sharded(self.tensors[m])])
         return devices
 
     @contextlib.contextmanager
-    def together(self, needed: bool = True, flags: list[bool] | None = None) -> Iterator[None]:
-        """On the way out, each of `flags` becomes true if it is true on any process."""
-        failure, team, flags = None, self.divisions.everyone, flags or []
+    def together(self, needed: bool = True) -> Iterator[None]:
+        failure = None
         try:
             yield
-        except Exception as error:  # Whatever it is, the others must not be left waiting.
-            failure = error
+        except Exception as error:
+            failure, self.shrinks = error, [0.0] * len(self.shrinks)
+            self.waiting.clear()
+            while self._unsent:  # The others are waiting for these, so they get updates of zero.
+                self._send_next()
+            self.finish()
         if needed:
-            mine = [team.rank + 1 if failure else 0, self.state.torn, *flags]
-            failed, torn, *anywhere = self._maximum(mine)
-            self.state.torn, flags[:] = bool(torn), map(bool, anywhere)
-            if failed:
-                failure = self._share(failure, failure is not None and failed == team.rank + 1)
+            failed, torn = self.meeting.maximum([failure is not None, self.state.torn])
+            self.state.torn = bool(torn)
+            failure = self._shared(failure) if failed else None
         if failure is not None:
             raise failure
 
+    def waves(self) -> Iterator[list[int]]:
+        """One for each bucket, whose results then travel while the next wave is computed."""
+        members = [m for m in self.state.devices if self.slots[m].tiling.regions]
+        self._unsent = traffic.buckets(members, self.divisions, self._kind_of_result)
+        left = {n: held.stack.pieces[0].member for n, held in enumerate(self.state.stacks)}
+        while self._unsent:
+            wave = [number for number, first in left.items() if first <= self._unsent[0][-1]]
+            yield wave
+            for number in wave:
+                del left[number]
+            self.state.torn = True
+            self._send_next()
+
+    def waits(self, member: int) -> bool:
+        return False  # Only until its bucket is whole.
+
     def finish(self) -> None:
-        for members in self._buckets():
-            tilings = [self.slots[member].tiling for member in members]
-            regions = [
-                by_region(BACKEND.xp, tiling, self.waiting.pop(member, ()))
-                for member, tiling in zip(members, tilings, strict=True)
-            ]
-            if self.tensors[members[0]] in self.divisions.by_param:
-                regions = self._gather(members, regions)
-            for member, tiling, rows in zip(members, tilings, regions, strict=True):
-                tensors.add_whole(self.tensors[member], assemble(BACKEND.xp, tiling, rows))
+        land, self._land = self._land, lambda: None
+        land()
 
-    def _maximum(self, values: Sequence[int]) -> list[int]:
-        return self.divisions.everyone.maximum(torch.tensor(values, device=self.tensors[0].device))
+    def _check_here(self) -> dict[int, Any]:
+        devices = super().check()
+        grads = [tensors.local(self.grads[member]) for member in devices]
+        norms = BACKEND.read(list(map(BACKEND.magnitude, grads)))
+        for member, grad, norm in zip(devices, grads, norms, strict=True):
+            name = self.slots[member].name
+            guards.check_writable(BACKEND, tensors.local(self.tensors[member]), name)
+            if not (math.isfinite(norm) or guards.is_finite(BACKEND, grad)):
+                raise guards.nonfinite_gradient(name)
+        return {m: tensors.local(self.tensors[m]).device for m in devices}
 
-    def _share(self, failure: Exception | None, speaks: bool) -> Exception:
-        """One process tells the others why it failed, and whether that step may be skipped."""
-        kinds = (RuntimeError, guards.BadStepError, guards.NonFiniteError)
-        kind = kinds.index(type(failure)) if type(failure) in kinds and failure else 0
-        text = f"{type(failure).__name__}: {failure}" if kind == 0 else str(failure)
-        sent = text.encode(errors="replace")[:_MESSAGE_BYTES] if speaks else b""
-        fatal = failure is not None and kind == 0
-        fatal_somewhere, told, *received = self._maximum(
-            [fatal, kind * speaks, *sent.ljust(_MESSAGE_BYTES, b"\0")]
-        )
-        if fatal and failure is not None:
+    def _shared(self, failure: Exception | None) -> Exception:
+        """The processes tell each other why they failed, and whether that step may be skipped."""
+        told = self.meeting.share(failure and (type(failure).__name__, str(failure)))
+        failures = {rank: each for rank, each in told.items() if each}
+        fatal = [rank for rank, (kind, _) in failures.items() if kind not in _SKIPPABLE]
+        if failure is not None and dist.get_rank() in fatal:
             return failure
-        message = bytes(received).rstrip(b"\0").decode(errors="replace")
-        if fatal_somewhere:
-            return RuntimeError(f"the step failed on another rank. {message}")
-        return kinds[told](message)
+        kind, message = failures[min(fatal or failures)]
+        if fatal:
+            return RuntimeError(f"the step failed on another rank, {fatal[0]}. {kind}: {message}")
+        return _SKIPPABLE[kind](message)
 
-    def _keep_own_blocks(self, member: int) -> None:
-        """Only one DTensor is whole at a time."""
-        slot, param = self.slots[member], self.tensors[member]
-        if tensors.is_sharded(param):
-            self.grads[member] = cut_share(BACKEND.xp, slot, tensors.whole(param.grad))
+    def _fetch_own_blocks(self, members: list[int]) -> None:
+        needed = [m for m in members if self._returns_values(m)]
+        for member in members:
             self.params[member] = None
-            if self.methods[slot.group].needs_params or slot.narrow:
-                self.params[member] = cut_share(BACKEND.xp, slot, tensors.whole(param))
+        self._fetch(self.grads, {m: tensors.local_gradient(self.tensors[m]) for m in members})
+        self._fetch(self.params, {m: tensors.local(self.tensors[m]) for m in needed})
 
-    def _buckets(self) -> Iterator[list[int]]:
-        alike = defaultdict(list)
-        for member, device in self.state.devices.items():
-            if self.slots[member].tiling.regions:
-                division = self.divisions.by_param.get(self.tensors[member])
-                dtype = self.methods[self.slots[member].group].state_dtype
-                alike[division and division.team, dtype, device].append(member)
-        for members in alike.values():
-            first, entries = 0, 0
-            for count, member in enumerate(members, start=1):
-                entries += self.tensors[member].numel()
-                if entries >= _BUCKET_ENTRIES or count == len(members):
-                    yield members[first:count]
-                    first, entries = count, 0
+    def _fetch(self, arrays: list[Any], shards: dict[int, Tensor]) -> None:
+        def kind(member: int) -> Any:
+            return (
+                shards[member].dtype,
+                shards[member].device,
+                self.divisions[member].gradients_stay,
+            )
 
-    def _gather(self, members: list[int], mine: list[list[Any]]) -> list[list[Any]]:
-        """Every process's rows of each region of each member."""
-        divisions = [self.divisions.by_param[self.tensors[member]] for member in members]
-        regions = [self.slots[member].tiling.regions for member in members]
-        sizes = [
-            [
-                len(held) * math.prod(region.block)
-                for division, of_member in zip(divisions, regions, strict=True)
-                for held, region in zip(division.shares[rank], of_member, strict=True)
-            ]
-            for rank in range(divisions[0].team.size)
-        ]
-        dtype = getattr(torch, self.methods[self.slots[members[0]].group].state_dtype)
-        like = torch.empty(0, dtype=dtype, device=self.tensors[members[0]].device)
-        flat = iter(divisions[0].team.gather([rows for of in mine for rows in of], sizes, like))
-        return [[next(flat).view(-1, *region.block[1:]) for region in of] for of in regions]
+        for bucket in traffic.buckets(list(shards), self.divisions, kind):
+            arrival = traffic.to_owners(
+                [self.divisions[m] for m in bucket], [shards[m] for m in bucket]
+            )
+            for member, rows in zip(bucket, arrival(), strict=True):
+                arrays[member] = rows
+
+    def _returns_values(self, member: int) -> bool:
+        """Whether a block's owner has the parameter. New values are then narrower than updates."""
+        slot, division = self.slots[member], self.divisions[member]
+        if division.team.size == 1 and not tensors.is_sharded(self.tensors[member]):
+            return False  # Nothing travels, and adding also serves parameters that share memory.
+        return division.is_replicated or bool(slot.narrow) or self.methods[slot.group].needs_params
+
+    def _kind_of_result(self, member: int) -> tuple[Any, Any, bool]:
+        dtype = getattr(torch, self.methods[self.slots[member].group].state_dtype)
+        dtype = self.dtypes[member] if self._returns_values(member) else dtype
+        return (
+            dtype,
+            tensors.local(self.tensors[member]).device,
+            self.divisions[member].results_stay,
+        )
+
+    def _send_next(self) -> None:
+        dtype, device, _ = self._kind_of_result(self._unsent[0][0])
+        like, results = torch.empty(0, dtype=dtype, device=device), []
+        for member in self._unsent[0]:
+            slot, pieces = self.slots[member], self.waiting.pop(member, ())
+            updates = by_region(BACKEND.xp, slot.tiling, pieces) if pieces else _zeros(slot, like)
+            before = self.params[member] if self._returns_values(member) else None
+            param, shrink = self.tensors[member], self.shrinks[slot.group]
+            results.append(traffic.Result(self.divisions[member], param, updates, before, shrink))
+        earlier, self._land = self._land, traffic.to_holders(results, like)
+        del self._unsent[0]
+        earlier()
+
+
+def _zeros(slot: Slot, like: Tensor) -> traffic.Rows:
+    return [
+        like.new_zeros(()).expand(len(held) * region.block[0], *region.block[1:])
+        for region, held in zip(slot.tiling.regions, slot.share, strict=True)
+    ]
+
+
+def _without_decay(method: Method) -> Method | None:
+    """If only its weight decay reads the parameters. Of a variant, that cannot be known."""
+    plain = method.with_traced({"weight_decay": 0.0})
+    is_ours = getattr(built_in, type(method).__name__, None) is type(method)
+    only_shrinks = method.lr * method.weight_decay <= 1  # So it cannot overflow.
+    return plain if is_ours and only_shrinks and not plain.needs_params else None

@@ -1,60 +1,69 @@
-"""The processes that share a parameter's blocks, and the two collectives between them."""
+"""The processes that share a parameter's blocks, and the one collective that moves its numbers."""
 
-import math
-from collections.abc import Sequence
-from itertools import accumulate
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shampoo_ref.linalg.factors import concat
-
 
 class Team(NamedTuple):
-    """A grid of processes, given by this one's group along each axis. With no axis, it is alone."""
+    """Processes by their global ranks. With none, this process is alone."""
 
-    groups: tuple[Any, ...]
+    ranks: tuple[int, ...] = ()
+    group: Any = None  # None until it is needed, for a mesh of several axes.
+    device_type: str = ""  # Where numbers must be to travel, if not with their parameter.
+
+    @classmethod
+    def of_group(cls, group: Any, device_type: str = "") -> "Team":
+        return cls(tuple(dist.get_process_group_ranks(group)), group, device_type)
+
+    @classmethod
+    def of_mesh(cls, mesh: Any) -> "Team":
+        if mesh.ndim == 1:
+            return cls.of_group(mesh.get_group(), mesh.device_type)
+        if mesh.size() == dist.get_world_size():
+            return cls.of_group(dist.group.WORLD, mesh.device_type)
+        return cls(tuple(sorted(mesh.mesh.flatten().tolist())), None, mesh.device_type)
 
     @property
     def size(self) -> int:
-        return math.prod(group.size() for group in self.groups)
+        return max(len(self.ranks), 1)
 
     @property
     def rank(self) -> int:
-        rank = 0
-        for group in self.groups:
-            rank = rank * group.size() + group.rank()
-        return rank
+        return self.ranks.index(dist.get_rank()) if self.ranks else 0
 
-    def maximum(self, values: Tensor) -> list[int]:
-        for group in self.groups:
-            dist.all_reduce(values, dist.ReduceOp.MAX, group)
-        return values.tolist()
+    def exchange(
+        self, parts: Sequence[Sequence[Tensor]], sizes: Sequence[int], like: Tensor, is_local: bool
+    ) -> Callable[[], Tensor]:
+        """Start to send each rank its `parts`, and to get `sizes` entries from each.
 
-    def gather(
-        self, mine: Sequence[Tensor | None], sizes: Sequence[Sequence[int]], like: Tensor
-    ) -> list[Tensor]:
-        """For each item, all ranks' parts end to end, flat. `sizes[rank][item]` counts entries."""
-        starts = list(accumulate(map(sum, sizes), initial=0))
-        buffer = like.new_empty(starts[-1])
-        if parts := [part.reshape(-1) for part in mine if part is not None]:
-            torch.cat(parts, out=buffer[starts[self.rank] : starts[self.rank + 1]])
-        # Broadcasts, since Gloo cannot all-gather unequal sizes. Each axis widens the run of
-        # ranks whose parts this process has.
-        span = 1
-        for group in reversed(self.groups):
-            first = self.rank - self.rank % (span * group.size())
-            bounds = starts[first : first + span * group.size() + 1 : span]
-            sent = [
-                dist.broadcast(run, group=group, group_src=source, async_op=True)
-                for source in range(group.size())
-                if (run := buffer[bounds[source] : bounds[source + 1]]).numel()
-            ]
-            for work in sent:
-                work.wait()
-            span *= group.size()
-        flat = buffer.split_with_sizes([size for of_rank in sizes for size in of_rank])
-        items = ([part for part in flat[at :: len(mine)] if len(part)] for at in range(len(mine)))
-        return [concat(torch, parts) for parts in items]
+        The result waits, and gives all that has arrived, flat, in `like`'s dtype and on its
+        device. If every rank knows that the exchange `is_local`, there is no collective.
+        """
+        stays = is_local or self.device_type in ("", like.device.type)
+        device = like.device if stays else self.device_type  # FSDP2 may offload its parameters.
+        counts = [sum(part.numel() for part in of_rank) for of_rank in parts]
+        sent, flat = like.new_empty(sum(counts), device=device), [x for of in parts for x in of]
+        for place, part in zip(sent.split_with_sizes([x.numel() for x in flat]), flat, strict=True):
+            place.view(part.shape).copy_(part)
+        if is_local:
+            return lambda: sent
+        arrived, group = (
+            sent.new_empty(sum(sizes)),
+            self.group or _new_group(self.ranks, dist.group.WORLD),
+        )
+        work = dist.all_to_all_single(arrived, sent, list(sizes), counts, group, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return arrived.to(like.device)
+
+        return wait
+
+
+@functools.cache
+def _new_group(ranks: tuple[int, ...], world: Any) -> Any:
+    return dist.new_group(list(ranks), use_local_synchronization=True)

@@ -1,9 +1,16 @@
 """Sharded tensors: which kinds can be treated exactly, and moving between shards and wholes."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
+
+from shampoo_ref.backend import Shape
+
+Indices: TypeAlias = range | NDArray[np.int64]
 
 # The attribute that marks a parameter which no longer knows its place in the whole tensor.
 _REFUSED = {
@@ -45,25 +52,44 @@ def whole(tensor: Any) -> Tensor:
     return full
 
 
-def add_whole(param: Any, update: Tensor) -> None:
-    """Add this process's part of a whole update."""
-    if is_sharded(param):
-        update = local(_shard(update, param.device_mesh, placements(param)))
-        torch.autograd.graph.increment_version(param)
-    local(param).add_(update)
+def local_gradient(param: Any) -> Tensor:
+    """Sharded as its parameter is. That takes a collective for a gradient of partial sums."""
+    grad = param.grad
+    return local(
+        grad
+        if grad.placements == param.placements
+        else grad.redistribute(placements=param.placements)
+    )
+
+
+def shard_indices(shape: Shape, where: Sequence[Any], grid: Shape, place: Shape) -> list[Indices]:
+    """The indices along each axis that the process at this `place` in a mesh's `grid` holds."""
+    held: list[Indices] = [range(length) for length in shape]
+    for placement, count, at in zip(where, grid, place, strict=True):
+        if not placement.is_replicate():
+            # FSDP2 over tensor parallelism cuts each of the other's shards, and so is strided.
+            strides = _chunks(held[placement.dim], getattr(placement, "split_factor", 1))
+            held[placement.dim] = compact(np.concatenate([_chunks(x, count)[at] for x in strides]))
+    return held
+
+
+def compact(indices: NDArray[Any]) -> Indices:
+    """Rising indices, as a range if they have no gaps."""
+    run = range(int(indices[0]), int(indices[-1]) + 1) if len(indices) else range(0)
+    return run if len(run) == len(indices) else indices.astype(np.int64)
+
+
+def _chunks(indices: Indices, count: int) -> list[Indices]:
+    """As `torch.chunk`, and then empty ones up to `count`."""
+    size = math.ceil(len(indices) / count)
+    return [indices[at * size : (at + 1) * size] for at in range(count)]
 
 
 def shard_evenly(full: Tensor, param: Any) -> Tensor:
     """This process's part of `full`, cut along its longest axis over all of `param`'s mesh."""
     if not is_sharded(param):
         return full.cpu()
-    from torch.distributed.tensor import Shard
+    from torch.distributed.tensor import Shard, distribute_tensor
 
-    longest = max(range(full.ndim), key=full.size)
-    return _shard(full, param.device_mesh, (Shard(longest),) * param.device_mesh.ndim)
-
-
-def _shard(full: Tensor, mesh: Any, where: tuple[Any, ...]) -> Tensor:
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(full, mesh, where, src_data_rank=None)
+    mesh, longest = param.device_mesh, max(range(full.ndim), key=full.size)
+    return distribute_tensor(full, mesh, (Shard(longest),) * mesh.ndim, src_data_rank=None)

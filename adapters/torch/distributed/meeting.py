@@ -1,0 +1,87 @@
+"""How the processes agree. They do so on the host, in Gloo groups that nothing else uses.
+
+So a process that comes alone gets an error. In the model's own group, its call would be paired
+with some other collective, and hang or abort.
+"""
+
+import datetime
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+PATIENCE = 120.0  # Seconds.
+_DURING_WORK = 24 * 3600.0  # Once all have come, one may take long over a large block.
+
+_CALLS = ("step", "state_dict", "load_state_dict", "checkpoint or save", "consolidate_state_dict")
+_ADVICE = (
+    "Once blocks are divided, every rank must make the same calls, so DDP.join() with uneven "
+    "inputs cannot work. Where only rank 0 saves, call consolidate_state_dict() on every rank "
+    "first. Hugging Face's Trainer does so if its callbacks have ConsolidateState(), from "
+    "shampoo_ref.adapters.torch.trainer. Nothing has changed"
+)
+_groups: dict[Any, Any] = {}
+
+
+class Meeting:
+    """Of this process's teams, each given by its ranks. Together they form a grid."""
+
+    def __init__(self, teams: Sequence[tuple[int, ...]], patience: float) -> None:
+        teams = list(dict.fromkeys(tuple(sorted(team)) for team in teams))
+        self.teams = [team for team in teams if not any(set(team) < set(x) for x in teams)]
+        self.patience = patience
+
+    def open(self, call: str, values: Sequence[int] = (0, 0, 0, 0)) -> list[int]:
+        """Wait until all have made this call. Gives the largest of each of their four `values`."""
+        code, start = _CALLS.index(call), time.monotonic()
+        while True:
+            try:
+                highest, lowest, *found = self.maximum([code, -code, *values], self.patience)
+                break
+            except RuntimeError as error:
+                # Gloo closes a group that has timed out. The others find that out at once.
+                had_groups = [_groups.pop((dist.group.WORLD, team), None) for team in self.teams]
+                if not any(had_groups) or time.monotonic() - start > self.patience / 2:
+                    raise RuntimeError(
+                        f"rank {dist.get_rank()} called {call}, but not every other rank did "
+                        f"within optimizer.patience, {self.patience:g} s. {_ADVICE}"
+                    ) from error
+        if highest != -lowest:
+            raise RuntimeError(
+                f"one rank called {_CALLS[-lowest]} while another called {_CALLS[highest]}. "
+                + _ADVICE
+            )
+        return found
+
+    def maximum(self, values: Sequence[int], seconds: float = _DURING_WORK) -> list[int]:
+        return self._reduce(torch.tensor(values, device="cpu"), seconds).tolist()
+
+    def share(self, mine: Any) -> dict[int, Any]:
+        """What each process gave, by rank, as JSON carries it."""
+        known = {str(dist.get_rank()): mine}
+        for team in self.teams:
+            text = json.dumps(known, default=repr).encode()
+            longest = self.maximum([len(text)])[0]
+            rows = torch.zeros(len(team), longest, dtype=torch.uint8, device="cpu")
+            padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+            dist.all_gather(list(rows), padded, self._group(team))
+            known = {k: v for row in rows for k, v in json.loads(row.numpy().tobytes()).items()}
+        return {int(rank): known[rank] for rank in sorted(known, key=int)}
+
+    def _reduce(self, values: torch.Tensor, seconds: float) -> torch.Tensor:
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = dist.ReduceOp.MAX, datetime.timedelta(seconds=seconds)
+        for team in self.teams:
+            self._group(team).allreduce([values], options).wait()
+        return values
+
+    def _group(self, team: tuple[int, ...]) -> Any:
+        if (key := (dist.group.WORLD, team)) not in _groups:
+            timeout = datetime.timedelta(seconds=self.patience)
+            _groups[key] = dist.new_group(
+                list(team), timeout, "gloo", use_local_synchronization=True
+            )
+        return _groups[key]

@@ -1,0 +1,105 @@
+"""What the ranks send each other, what they refuse, and the trainers that drive them."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+
+from shampoo_ref.adapters.torch import AdamWShampoo
+from shampoo_ref.conformance.ports.ranks import ranks
+from tests.support import on_ranks
+from tests.support import on_ranks_layouts as each
+from tests.support.interfaces import relative_error
+
+
+@pytest.fixture(scope="module")
+def two():
+    with ranks(2) as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def four():
+    with ranks(4) as run:
+        yield run
+
+
+def assert_same(found, expected):
+    for name, value in expected.items():
+        assert relative_error(found[name], value) < 1e-10, name
+
+
+@pytest.mark.parametrize("layout", ["divided", "fsdp", "hsdp"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("large", [False, True])
+def test_any_layout_on_any_shards_gives_the_single_process_run(four, layout, dtype, large):
+    expected, _ = each.run_counting_bytes(each.ODD, None, dtype)
+    call = (on_ranks.screened,) * large + (each.run_counting_bytes, each.ODD, layout, dtype)
+    for found, _ in four(*call):
+        assert_same(found, dict(enumerate(expected)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "parameter", "bytes_per_weight"),
+    [
+        ("fsdp", ((16, 16), 0, {}), 0.75 * (4 + 8)),  # The owner holds a quarter already.
+        ("fsdp", ((8, 4, 8), 0, {"batch_axes": (0,), "block_size": 4}), 0),
+        ("divided", ((16, 16), 0, {"block_size": 4}), 3 * 4),
+    ],
+)
+def test_each_number_travels_once(four, layout, parameter, bytes_per_weight):
+    outcomes = four(each.run_counting_bytes, [parameter], layout, torch.float32)
+    assert sum(sent for _, sent in outcomes) == 256 * bytes_per_weight
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("named", "number 0 is 'a', torch.float64 (3, 3) in group 0 on rank 0 but 'c'"),
+        ("unnamed", "parameter '0' differs between ranks 0 and 1"),
+        ("fewer", "but missing on rank 1"),
+        ("lr", "group 0's lr is 0.25 on rank 0 but 0.5 on rank 1"),
+    ],
+)
+def test_ranks_that_differ_are_told_how(two, fault, message):
+    assert all(message in error for error in two(each.disagree, fault))
+
+
+@pytest.mark.parametrize("other_steps", [False, True])
+def test_a_rank_that_calls_alone_gets_an_error_and_the_run_can_go_on(two, other_steps):
+    (message, values), _ = two(each.call_alone, other_steps)
+    assert (
+        "while another called state_dict" if other_steps else "within optimizer.patience"
+    ) in message
+    assert_same(values, on_ranks.train(None, "AdamWShampoo"))
+
+
+def test_join_with_uneven_inputs_is_named(two):
+    assert "DDP.join()" in two(each.join_with_uneven_inputs)[0]
+
+
+def test_flat_shards_are_refused():
+    optimizer = AdamWShampoo(torch.nn.Linear(4, 4).named_parameters())
+    optimizer.param_groups[0]["params"] = [torch.zeros(10, requires_grad=True)]
+    with pytest.raises(TypeError, match=r"from 'weight' on.*flat shards"):
+        optimizer.step()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_is_refused(two, stage):
+    assert all("DeepSpeed" in error for error in two(each.under_deepspeed, stage))
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_trainer_saves_and_resumes(two, tmp_path, strategy):
+    unbroken = two(each.with_trainer, str(tmp_path), None, strategy)
+    np.testing.assert_equal(two(each.with_trainer, str(tmp_path), True, strategy), unbroken)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_accelerates_calls_for_fsdp2(two, steps_before):
+    for held, values in two(each.as_accelerate_prepares_fsdp2, steps_before):
+        assert held == (6 if steps_before else 0)
+        assert_same(values, on_ranks.train(None, "AdamWShampoo"))
