@@ -35,12 +35,39 @@ def over_blocks(mesh: Any) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
+def within_blocks(array: Any, mesh: Any, axis: int) -> Any:
+    """Sharded along an axis of the blocks, counted from the last, so each device has part of each.
+
+    Stacks then join and split with no traffic, and one all-to-all takes each block to its device.
+    """
+    if mesh is None or array.shape[axis] % mesh.size:
+        return array
+    spec = PartitionSpec(*[None] * (array.ndim + axis), mesh.axis_names)
+    return jax.lax.with_sharding_constraint(array, NamedSharding(_as_set(mesh), spec))
+
+
+def refuse_shard(leaf: Any, name: str) -> None:
+    """Inside `shard_map`, JAX knows which arrays differ between devices, if `check_vma` is on."""
+    kind = jax.typeof(leaf)
+    if axes := getattr(getattr(kind, "mat", None), "varying", None) or getattr(kind, "vma", None):
+        raise TypeError(
+            f"the gradient of parameter {name!r} varies over the mesh axes {sorted(axes)} inside "
+            "shard_map. Taking a shard for a whole matrix would be another algorithm. Call update "
+            "outside shard_map, or average the gradients with jax.lax.pmean. If each device has "
+            "whole matrices of its own, count them with batch_axes"
+        )
+
+
+def _as_set(mesh: Any) -> Any:
+    """With explicit axes, the mesh as `let_compiler_shard` has set it."""
+    return jax.sharding.get_abstract_mesh() if mesh.explicit_axes else mesh
+
+
 def map_blocks(function: Callable[[Any, Any], Any], mesh: Any, shared: Tree, stacks: Tree) -> Any:
     """`function(shared, stacks)`, with each device taking its own blocks of the stacks."""
     if mesh is None:
         return function(shared, stacks)
-    if mesh.explicit_axes:
-        mesh = jax.sharding.get_abstract_mesh()  # As `let_compiler_shard` has set it.
+    mesh = _as_set(mesh)
     blocks = over_blocks(mesh).spec
     return jax.shard_map(
         function, mesh=mesh, in_specs=(PartitionSpec(), blocks), out_specs=blocks, check_vma=False

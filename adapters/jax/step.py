@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,8 +25,8 @@ from shampoo_ref.adapters.jax.state import ShampooState, key_of, stacks_of
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
-from shampoo_ref.runtime.blocks import assemble, by_region, gather, scatter
-from shampoo_ref.runtime.layout import Slot, Stack
+from shampoo_ref.runtime.blocks import assemble, by_region, rows_of
+from shampoo_ref.runtime.layout import Piece, Slot, Stack
 
 
 class Plan(NamedTuple):
@@ -123,14 +123,37 @@ class _Job:
 
         wide = jnp.result_type(*(part.update_dtypes[member] for member in members))
         reads_param = self.method.with_traced(values).needs_params or stack.narrow
-        param = gather(BACKEND, stack, part.given.params or (), wide) if reads_param else None
+        param = self._gather(part.given.params or (), wide) if reads_param else None
         faults = dict.fromkeys(
             [*self.old, "update", stacks.TOO_LONG], jnp.zeros(stack.blocks, bool)
         )
-        blocks = Blocks(self.old, gather(BACKEND, stack, part.given.grads, wide), param, faults)
+        blocks = Blocks(self.old, self._gather(part.given.grads, wide), param, faults)
         self.blocks: Blocks = meshes.fit(blocks, stack.blocks, self.mesh)
         may_vouch = screen.has_ceiling(self.method, stack.block) and not part.fragile
         self.in_place = may_vouch and stacks.is_large(blocks)
+
+    def _gather(self, arrays: Sequence[Array], dtype: Any) -> Array:
+        stack, parts = self.stack, []
+        for piece in stack.pieces:
+            rows = rows_of(jnp, arrays[piece.member], piece)
+            parts.append(self._spread(self._spread(rows, piece).reshape(-1, *stack.block)))
+        return self._spread(
+            meshes.fit(jnp.concatenate(parts).astype(dtype), stack.blocks, self.mesh)
+        )
+
+    def scatter(self, skip: Array) -> Iterator[tuple[Piece, Array]]:
+        """Each piece, with its rows of the update."""
+        stack, moves = self.stack, jnp.where(skip, 0, self._spread(self.blocks.moves))
+        parts = BACKEND.split(moves, [piece.blocks for piece in stack.pieces])
+        for piece, part in zip(stack.pieces, parts, strict=True):
+            yield piece, self._spread(self._spread(part).reshape(-1, *stack.block[1:]), piece)
+
+    def _spread(self, array: Array, piece: Piece | None = None) -> Array:
+        """FSDP shards the first axis. Where that is also cut into blocks, the last one serves."""
+        is_cut = any(each.box.grid[0] > 1 for each in self.stack.pieces)
+        if piece is not None and piece.box.grid[0] == 1:
+            return array
+        return meshes.within_blocks(array, self.mesh, -1 if is_cut else -len(self.stack.block))
 
     def run(self, function: Callable[..., Any], blocks: Blocks, *more: Array) -> Any:
         """Each device takes its own blocks."""
@@ -185,8 +208,7 @@ class _Part:
     def _updates(self, skip: Array) -> list[Array]:
         pieces = defaultdict(list)
         for job in self.jobs:
-            moves = jnp.where(skip, 0, meshes.fit(job.blocks.moves, job.stack.blocks))
-            for piece, rows in scatter(BACKEND, job.stack, moves):
+            for piece, rows in job.scatter(skip):
                 pieces[piece.member].append((piece, rows))
         return [
             assemble(jnp, slot.tiling, by_region(jnp, slot.tiling, pieces[member])).astype(dtype)

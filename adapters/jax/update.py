@@ -10,6 +10,7 @@ import numpy as np
 from shampoo_ref.adapters.jax import faults
 from shampoo_ref.adapters.jax.backend import BACKEND, precision
 from shampoo_ref.adapters.jax.groups import Options, arrays_of
+from shampoo_ref.adapters.jax.mesh import refuse_shard
 from shampoo_ref.adapters.jax.state import (
     ShampooState,
     check_made_for,
@@ -76,6 +77,9 @@ def _prepare(
         raise ValueError(_NEEDS_PARAMS)
     for slot in slots if params is not None else ():
         guards.check_pair(BACKEND, slot, named[slot.name], grads[slot.name])
+    for slot in slots:
+        if not (methods[slot.group].is_entrywise or methods[slot.group].batch_axes):
+            refuse_shard(grads[slot.name], slot.name)
     arrays = [jnp.asarray(named[name]) for name in grads] if needed else None
     given = Given(values, state, arrays, list(map(jnp.asarray, grads.values())))
     return Plan(methods, slots, dtypes), given

@@ -8,6 +8,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from benchmarks import mesh_traffic
 from shampoo_ref.adapters import jax as adapter
 from tests.support.interfaces import NumPy, draw, function_name, relative_error, supported
 
@@ -102,3 +103,27 @@ def test_each_device_decomposes_only_its_own_blocks():
     # There are 16 blocks of 3×3. The loop around `eigh` runs over L and R of a device's 4.
     assert "length=8" in program
     assert "length=32" not in program
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_each_number_of_a_matrix_travels_once(devices):
+    sent = mesh_traffic.bytes_per_weight([(16, 8)] * 4, {}, devices)
+    # The gradient, the parameter for its decay and the update, less each device's own part.
+    assert sent == pytest.approx(12 * (1 - 1 / devices), abs=0.5)
+
+
+def test_a_shard_inside_shard_map_is_refused():
+    tx, mesh = adapter.shampoo(1.0, on_nonfinite="skip"), mesh_of(2)
+
+    def update(grad, average):
+        grad = jax.lax.pmean(grad, "x") if average else grad
+        return tx.update(grad, tx.init(grad))[0]
+
+    def run(average):
+        specs = {"in_specs": PartitionSpec("x"), "out_specs": PartitionSpec()}
+        step = jax.shard_map(lambda grad: update(grad, average), mesh=mesh, **specs)
+        return jax.jit(step)(np.vstack([np.eye(2)] * 2))
+
+    np.testing.assert_allclose(run(average=True), -np.eye(2), atol=1e-9)
+    with pytest.raises(TypeError, match=r"'0' varies over the mesh axes \['x'\]"):
+        run(average=False)

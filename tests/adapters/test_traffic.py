@@ -89,7 +89,8 @@ def test_flat_shards_are_refused():
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_deepspeed_is_refused(two, stage):
-    assert all("DeepSpeed" in error for error in two(each.under_deepspeed, stage))
+    for error in two(each.under_deepspeed, stage):
+        assert "preconditioning" in error.lower()
 
 
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
