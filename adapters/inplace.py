@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Generic, ParamSpec, cast
 from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Backend, Tree
-from shampoo_ref.runtime import foreign, guards
+from shampoo_ref.runtime import foreign, guards, metrics, reading
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture
+from shampoo_ref.runtime.fork import Fork, fork
 from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.pure import start
 from shampoo_ref.runtime.resume import restore
@@ -71,15 +72,27 @@ class InPlaceOptimizer(Generic[P]):
         """A copy of the state, which any backend can restore."""
         return capture(self.backend, [self.method], self.state)
 
-    def restore(self, saved: Checkpoint) -> None:
+    def restore(self, saved: Checkpoint, strict: bool = True) -> Fork | None:
+        """Without `strict`, fork a run that had other options, and report what was kept."""
+        saved, report = (saved, None) if strict else fork([self.method], self.state.slots, saved)
         devices = [self.backend.device(param) for param in self.params.values()]
         self.state = restore(self.backend, [self.method], self.state.slots, devices, saved)
+        return report
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.checkpoint().save(path)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        self.restore(Checkpoint.load(path))
+    def load(self, path: str | os.PathLike[str], strict: bool = True) -> Fork | None:
+        return self.restore(Checkpoint.load(path), strict)
+
+    def read(self, name: str, entry: str) -> Any:
+        """A copy of an entry of the named parameter's state, in its shape or else by block."""
+        device = self.backend.device(self.params[name]) if name in self.params else None
+        return reading.read(self.backend, [self.method], self.state, name, entry, device)
+
+    def metrics(self) -> dict[str, float]:
+        """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
+        return metrics.read(self.state.logbook, self.state.slots, self.state.steps)
 
 
 def optimizer_class(

@@ -22,7 +22,7 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 PARAM_DTYPE: dict[Profile, str] = dict.fromkeys(ALL_PROFILES, "float32") | {"float64": "float64"}
 STATE_DTYPE: dict[Profile, str] = PARAM_DTYPE | {"mixed": "float64"}
 
-Option = bool | int | float | str | list[int | float | list[int] | None]
+Option = bool | int | float | str | list[int | float | list[int | float] | None]
 Conventions = dict[str, bool | float]
 Floats = NDArray[Any]
 # For each step, its quantities by name.

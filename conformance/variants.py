@@ -60,6 +60,15 @@ def _check_shape(
 ) -> dict[str, float]:
     reference = tracing.on_numpy(method, inputs)
     _require_finite(method, inputs, reference)
+    if _largest_error(reference, again := tracing.on_numpy(method, inputs)):
+        stage, where = _first_difference(reference, again, 0)
+        raise blame(
+            method,
+            stage,
+            f"gives another result when it is run again: {where}. A random generator, or any state "
+            "outside the entries, would freeze under jit and be lost on a resume. Draw with "
+            "step.normal",
+        )
     tracing.on_numpy(method, inputs.as_float32())  # Finds a dtype that a stage has fixed.
     tolerance = _tolerance(method, inputs, reference)
 
@@ -103,7 +112,8 @@ def _tolerance(method: Method, inputs: Inputs, reference: History) -> float:
             method,
             stage,
             f"follows rounding noise on blocks shaped {inputs.shape}: when the gradients' last "
-            f"bits change, {where}. A larger eps may help, or shapes whose factors have full rank",
+            f"bits change, {where}. If it takes a factor's eigenvectors, use variants.eigenbasis, "
+            "and treat what is below variants.noise_floor as zero. Otherwise a larger eps may help",
         )
     return max(tolerance, least)
 

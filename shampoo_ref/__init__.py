@@ -3,6 +3,7 @@
 from shampoo_ref import methods, variants
 from shampoo_ref.algorithms.presets import ALGOPERF
 from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError
+from shampoo_ref.runtime.fork import Fork
 from shampoo_ref.runtime.guards import NonFiniteError
 from shampoo_ref.runtime.pure import Optimizer, from_method
 from shampoo_ref.runtime.run_stack import StageError
@@ -21,6 +22,7 @@ __all__ = [
     "ALGOPERF",
     "Checkpoint",
     "CheckpointError",
+    "Fork",
     "NonFiniteError",
     "Optimizer",
     "StageError",

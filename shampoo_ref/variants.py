@@ -16,9 +16,12 @@ from shampoo_ref.algorithms.declarations import (
     option,
     sequence_of,
 )
-from shampoo_ref.algorithms.method import Cost, Method, Step
+from shampoo_ref.algorithms.method import Cost, Method
+from shampoo_ref.algorithms.relatives.bases import eigenbasis
+from shampoo_ref.algorithms.relatives.floor import noise_floor
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM, has_full_factor
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.linalg.factors import accumulate_gram, block_norms, mode_product, rescale, unfold
 from shampoo_ref.linalg.roots import normalize
@@ -47,10 +50,12 @@ __all__ = [
     "Step",
     "accumulate_gram",
     "block_norms",
+    "eigenbasis",
     "grafting",
     "has_full_factor",
     "inverse_root",
     "mode_product",
+    "noise_floor",
     "normalize",
     "number",
     "one_of",

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shampoo_ref.adapters.tuning import cpu, gpu
-from shampoo_ref.backend import Array, Backend
+from shampoo_ref.backend import Array, Backend, Entries
 
 T = TypeVar("T")
 
@@ -34,14 +34,17 @@ class JaxBackend(Backend):
         return result
 
     def redo(
-        self, missed: Array, results: Array, function: Callable[..., Array], stacks: Sequence[Array]
-    ) -> Array:
-        def redo_block(block: tuple[Array, ...]) -> Array:
-            miss, result, *given = block
-            return self.cond(miss, lambda: function(*(x[None] for x in given))[0], lambda: result)
+        self, missed: Array, kept: Entries, function: Callable[[Entries], Entries], given: Entries
+    ) -> Entries:
+        def redo_block(block: tuple[Array, Entries, Entries]) -> Entries:
+            miss, old, its = block
+            return self.cond(miss, lambda: old | function(its), lambda: old)
 
-        blocks = missed, results, *stacks
-        return self.cond(missed.any(), lambda: jax.lax.map(redo_block, blocks), lambda: results)
+        def redo_all() -> Entries:
+            blocks = missed, *jax.tree.map(lambda x: x[:, None], (kept, given))
+            return {name: x[:, 0] for name, x in jax.lax.map(redo_block, blocks).items()}
+
+        return self.cond(missed.any(), redo_all, lambda: kept)
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         solve = functools.partial(jnp.linalg.eigh, symmetrize_input=False)

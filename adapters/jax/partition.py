@@ -17,6 +17,8 @@ from shampoo_ref.backend import Tree
 from shampoo_ref.recipe.roles import Overrides
 from shampoo_ref.recipe.settings import mixed_options
 from shampoo_ref.runtime.checkpoint import Checkpoint
+from shampoo_ref.runtime.fork import fork
+from shampoo_ref.runtime.metrics import OFF
 from shampoo_ref.runtime.resume import check_checkpoint
 from shampoo_ref.runtime.summary import Summary
 
@@ -53,7 +55,23 @@ class Mixed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         )
         return Checkpoint(weights.parameters | others.parameters, weights.skipped_steps)
 
-    def restore(self, saved: Any, params: Tree) -> Any:
+    def read(self, state: Any, params: Tree, name: str, entry: str) -> Any:
+        split = self.split(params)
+        label, part, share = split.shares(params)[name in split.others]
+        return part.read(state.inner_states[label].inner_state, share, name, entry)
+
+    def metrics(self, state: Any, params: Tree) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for label, part, share in self.split(params).shares(params):
+            if "with metrics=True" in getattr(
+                inner := state.inner_states[label].inner_state, "made_for", ()
+            ):
+                found |= part.metrics(inner, share)
+        if not found:
+            raise RuntimeError(OFF)
+        return found
+
+    def restore(self, saved: Any, params: Tree, strict: bool = True) -> Any:
         shares, slots = self.split(params).shares(params), []
         methods: list[Any] = []
         for _, part, share in shares:
@@ -61,6 +79,9 @@ class Mixed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             slots += [slot._replace(group=slot.group + len(methods)) for slot in groups.slots]
             methods += groups.methods
         saved = as_checkpoint(saved, methods[0], params)
+        if not strict:
+            saved, report = fork(methods, slots, saved)
+            return self.restore(saved, params), report
         check_checkpoint(methods, slots, saved)
         states = {}
         for label, part, share in shares:

@@ -14,6 +14,7 @@ import numpy as np
 from shampoo_ref.adapters.jax.groups import arrays_of
 from shampoo_ref.adapters.jax.state import FORMAT_VERSION, key_of, stacks_of
 from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.step import LOG
 from shampoo_ref.backend import Array, Backend, Tree
 from shampoo_ref.runtime.checkpoint import (
     Checkpoint,
@@ -69,12 +70,11 @@ def _read(state: Mapping[str, Any], method: Method, names: list[str]) -> dict[st
         options.append({n: as_json(facts.get(f"group{group} {n}", x)) for n, x in own.items()})
         tiling = saved_tiling(name, facts[f"parameter {name}"], options[-1])
         slots.append(Slot(name, group, tiling, (), facts.get(f"dtype of {name}", "")).whole())
-    held = [
-        StackState(
-            stack, "cpu", {n: _unpacked(x) for n, x in state["stacks"][key_of(stack)].items()}, {}
-        )
-        for stack in stacks_of(tuple(slots))
-    ]
+    held = []
+    for stack in stacks_of(tuple(slots)):
+        stored = state["stacks"][key_of(stack)].items()
+        entries = {name: _unpacked(x) for name, x in stored if not name.startswith(LOG)}
+        held.append(StackState(stack, "cpu", entries, {}))
     regions = saved_regions(HOST, State(tuple(slots), stacks=held))
     return {
         slot.name: SavedParameter(algorithm, its, slot.tiling.shape, int(state["count"]), entries)

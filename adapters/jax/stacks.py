@@ -10,7 +10,8 @@ from jax import lax
 
 from shampoo_ref.adapters.jax.backend import BACKEND, pack, unpack
 from shampoo_ref.adapters.tuning import gpu
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.step import LOG, Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.carry import advance_with_carry
@@ -30,6 +31,7 @@ class Blocks(NamedTuple):
     moves: Array  # The gradient, until the update takes its place.
     param: Array
     faults: Entries  # For each entry and the update, which blocks are not finite.
+    identities: Array
 
 
 class Setting(NamedTuple):
@@ -50,20 +52,23 @@ def advance_whole(setting: Setting, blocks: Blocks, may_refresh: bool = True) ->
     method, k, room, narrow = setting
     grad, param = jax.tree.map(lambda x: x.astype(method.state_dtype), (blocks.moves, blocks.param))
     context = Step(BACKEND, len(grad), grad.shape[1:], grad.dtype, None, k, grad, param)
+    context.identities = lambda: blocks.identities
     before = _unpacked(blocks.entries)
     update, after = advance_with_carry(method, context, before, narrow, may_refresh)
     new = {name: array for name, array in after.items() if array is not before[name]}
-    faults = jax.tree.map(_nonfinite_blocks, new)
+    faults = {name: _nonfinite_blocks(x) for name, x in new.items() if not name.startswith(LOG)}
     length = BACKEND.norms(update * (1 / room))
     faults |= {"update": ~jnp.isfinite(length), TOO_LONG: length >= 1}
     stored = {n: pack(x) if blocks.entries[n].dtype == "uint32" else x for n, x in new.items()}
-    return Blocks(stored, update.astype(blocks.moves.dtype), None, blocks.faults | faults)
+    moves = update.astype(blocks.moves.dtype)
+    return Blocks(stored, moves, None, blocks.faults | faults, blocks.identities)
 
 
 def vouches(setting: Setting, blocks: Blocks) -> Array:
     """As the eager screen: whether the step is sure to be finite, with one flag for each block."""
     method, parts = setting.method, _divisible(setting.method, blocks)
-    arrays = parts.entries | {"grad": parts.moves, "param": parts.param}
+    arrays = {name: x for name, x in parts.entries.items() if not name.startswith(LOG)}
+    arrays |= {"grad": parts.moves, "param": parts.param}
     rounds, size = _rounds(parts, may_refresh=True)
 
     def squares(number: Array) -> Any:
@@ -91,7 +96,7 @@ def advance_in_place(setting: Setting, blocks: Blocks, write: Array) -> Blocks:
         parts = lax.fori_loop(0, jnp.where(due == may_refresh, rounds, 0), body, parts)
     entries, moves = jax.tree.map(lambda x, like: x.reshape(like.shape), parts[:2], blocks[:2])
     faults = {name: x.reshape(len(moves), -1).any(axis=1) for name, x in parts.faults.items()}
-    return Blocks(entries, moves, blocks.param, faults)
+    return Blocks(entries, moves, blocks.param, faults, blocks.identities)
 
 
 def _write_part(
@@ -111,16 +116,16 @@ def _write_part(
     entries = {n: put(sound, blocks.entries[n], old.entries[n], x) for n, x in new.entries.items()}
     faults = {n: put(unvisited, blocks.faults[n], old.faults[n], x) for n, x in new.faults.items()}
     moves = put(sound, blocks.moves, old.moves, new.moves)
-    return Blocks(blocks.entries | entries, moves, blocks.param, faults)
+    return Blocks(blocks.entries | entries, moves, blocks.param, faults, blocks.identities)
 
 
 def _divisible(method: Method, blocks: Blocks) -> Blocks:
     """AdamW treats each entry alone, so the rows of a huge embedding can count as blocks."""
-    if not method.is_entrywise or blocks.moves.ndim < 3:
+    if not method.is_entrywise or blocks.moves.ndim < 3 or method.log_metrics:
         return blocks
     entries, moves, param = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), blocks[:3])
     faults = {name: x.repeat(blocks.moves.shape[1]) for name, x in blocks.faults.items()}
-    return Blocks(entries, moves, param, faults)
+    return Blocks(entries, moves, param, faults, blocks.identities.repeat(blocks.moves.shape[1], 0))
 
 
 def _rounds(blocks: Blocks, may_refresh: bool) -> tuple[int, int]:

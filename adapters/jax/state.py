@@ -77,6 +77,8 @@ def describe(methods: Sequence[Method], slots: Sequence[Slot]) -> dict[str, None
         facts[f"parameter {slot.name}"] = slot.tiling.shape
         if slot.group:
             facts[f"group of {slot.name}"] = slot.group
+        if methods[slot.group].log_metrics:
+            facts["with metrics"] = True
         if slot.narrow:
             facts[f"dtype of {slot.name}"] = slot.narrow
     return dict.fromkeys(f"{name}={value}" for name, value in facts.items())

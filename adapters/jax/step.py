@@ -26,7 +26,7 @@ from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.blocks import assemble, by_region, rows_of
-from shampoo_ref.runtime.layout import Piece, Slot, Stack
+from shampoo_ref.runtime.layout import Piece, Slot, Stack, identities
 
 
 class Plan(NamedTuple):
@@ -127,7 +127,13 @@ class _Job:
         faults = dict.fromkeys(
             [*self.old, "update", stacks.TOO_LONG], jnp.zeros(stack.blocks, bool)
         )
-        blocks = Blocks(self.old, self._gather(part.given.grads, wide), param, faults)
+        blocks = Blocks(
+            self.old,
+            self._gather(part.given.grads, wide),
+            param,
+            faults,
+            jnp.asarray(identities(part.slots, stack)),
+        )
         self.blocks: Blocks = meshes.fit(blocks, stack.blocks, self.mesh)
         may_vouch = screen.has_ceiling(self.method, stack.block) and not part.fragile
         self.in_place = may_vouch and stacks.is_large(blocks)
@@ -162,6 +168,9 @@ class _Job:
             values, k, *more = shared
             values = jax.tree.map(lambda x: jnp.asarray(x, self.method.state_dtype), values)
             method = self.method.with_traced(values).delegate(self.stack.block)
+            method = method.with_traced(
+                {"log_metrics": self.method.log_metrics, "seed": self.method.seed}
+            )
             return function(Setting(method, k, self.room, self.stack.narrow), blocks, *more)
 
         return meshes.map_blocks(on_device, self.mesh, (*self.shared, *more), blocks)

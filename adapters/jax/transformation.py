@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 
+from shampoo_ref.adapters.jax import inspection
 from shampoo_ref.adapters.jax.backend import BACKEND, pack, precision, x64_is_off
 from shampoo_ref.adapters.jax.groups import Options
 from shampoo_ref.adapters.jax.mesh import mesh_of, place
@@ -25,6 +26,7 @@ from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Entries, Tree
 from shampoo_ref.runtime import capacity
 from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError
+from shampoo_ref.runtime.fork import fork
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.state import initial_entries, take_stack
@@ -55,10 +57,29 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
         check_made_for(state, describe(methods, slots))
         return as_checkpoint(state, methods[0], params)
 
-    def restore(self, saved: Any, params: Tree) -> ShampooState:
-        """`saved` is a `Checkpoint`, or a state as Orbax or Flax restores it with no target."""
+    def read(self, state: ShampooState, params: Tree, name: str, entry: str) -> Any:
+        """A copy of an entry of the named parameter's state, in its shape or else by block."""
+        methods, _, slots = self.options.resolve(params)
+        check_made_for(state, describe(methods, slots))
+        return inspection.read(methods, slots, state, name, entry)
+
+    def metrics(self, state: ShampooState, params: Tree) -> dict[str, Array]:
+        """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
+        methods, _, slots = self.options.resolve(params)
+        check_made_for(state, describe(methods, slots))
+        found: dict[str, Array] = inspection.metrics(slots, state)
+        return found
+
+    def restore(self, saved: Any, params: Tree, strict: bool = True) -> Any:
+        """The state, from a `Checkpoint` or from a state that Orbax or Flax read with no target.
+
+        Without `strict`, it forks a run that had other options, and gives the report too.
+        """
         methods, _, slots = self.options.resolve(params)
         saved = as_checkpoint(saved, methods[0], params)
+        if not strict:
+            saved, report = fork(methods, slots, saved)
+            return self.restore(saved, params), report
         state = restore(HOST, methods, slots, ["cpu"] * len(slots), saved)
         steps = {state.steps.get(member, 0): slot.name for member, slot in enumerate(slots)}
         if len(steps) > 1:
@@ -117,12 +138,12 @@ def _new_arrays(
     """`on_mesh` is there only to bring its devices into the computation."""
 
     def make() -> Tree:
-        stacks = saved or {
-            key_of(stack): initial_entries(
-                BACKEND, methods[stack.group], stack.blocks, stack.block, stack.narrow, None
-            )
-            for stack in stacks_of(slots)
-        }
+        stacks = {}
+        for stack in stacks_of(slots):
+            method, key = methods[stack.group], key_of(stack)
+            new = BACKEND, method, stack.blocks, stack.block, stack.narrow, None
+            stacks[key] = saved[key] if saved else initial_entries(*new)
+            stacks[key] |= inspection.no_logs(method, slots, stack, stacks[key])
         return jax.tree.map(pack, stacks) if packed else stacks
 
     return counts[0], counts[1], place(make, mesh_of(on_mesh))

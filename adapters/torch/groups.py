@@ -1,6 +1,5 @@
 """Parameter groups: their options as methods, and their parameters as slots."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,13 +11,12 @@ from shampoo_ref.algorithms.declarations import as_builtin
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
 from shampoo_ref.runtime.checkpoint import CheckpointError, check_version
-from shampoo_ref.runtime.layout import Slot, narrow_name
+from shampoo_ref.runtime.layout import Slot, narrow_name, unwrapped
 from shampoo_ref.runtime.resume import check_algorithm, check_grouping
 
 Group = dict[str, Any]
 
 FORMAT_VERSION = 1
-_WRAPPERS = re.compile(r"\b(module|_orig_mod)\.")
 
 
 def defaults(method: Method) -> Group:
@@ -175,7 +173,7 @@ def saved_options(method: Method, saved: Group) -> dict[str, Any]:
 
 
 def _names(groups: Sequence[Group], key: str) -> list[str]:
-    """Of the groups or of their parameters, without what DDP and `torch.compile` put in them."""
+    """Of the groups, or of their parameters."""
     if key == "name":
         return [str(group.get(key)) for group in groups if all(key in each for each in groups)]
-    return [_WRAPPERS.sub("", name) for group in groups for name in group.get(key, ())]
+    return [unwrapped(name) for group in groups for name in group.get(key, ())]

@@ -32,7 +32,7 @@ def blend_gram(old: Tensor, keep: float, rows: Tensor, weight: float) -> Tensor:
 
 def is_average(keep: float, weight: float) -> bool:
     """Whether `lerp` can blend in one pass. It rounds `weight`, which would blur a small `keep`."""
-    return keep + weight == 1 and weight <= keep
+    return keep + weight == 1 and 0 <= weight <= keep
 
 
 def gram(rows: Tensor) -> Tensor:

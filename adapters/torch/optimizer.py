@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, ParamSpec, Self, cast
 import torch
 from torch.optim.optimizer import ParamsT
 
-from shampoo_ref.adapters.torch import groups, saving
+from shampoo_ref.adapters.torch import groups, inspection, saving
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed.model import DistributedModel
 from shampoo_ref.adapters.torch.distributed.tensors import is_sharded
@@ -17,6 +17,7 @@ from shampoo_ref.algorithms.declarations import POSITIVE, specialize, without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
 from shampoo_ref.runtime.checkpoint import Checkpoint
+from shampoo_ref.runtime.fork import Fork, fork
 from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.run_step import take_step
@@ -113,17 +114,30 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         """A copy of the state, which any backend can restore."""
         return saving.checkpoint(self._current(), self.skipped_steps)
 
-    def restore(self, saved: Checkpoint) -> None:
-        store = self._current()
+    def restore(self, saved: Checkpoint, strict: bool = True) -> Fork | None:
+        """Without `strict`, fork a run that had other options, and report what was kept."""
+        store, report = self._current(), None
+        if not strict:
+            saved, report = fork(store.methods, list(store.slots.values()), saved)
         devices = [param.device for param in store.slots]
         store.stacked = restore(BACKEND, store.methods, store.stack().slots, devices, saved)
-        self.param_groups[0]["skipped_steps"], store.consolidated = saved.skipped_steps, None
+        self.param_groups[0]["skipped_steps"] = saved.skipped_steps
+        store.consolidated, store.logbook = None, {}
+        return report
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.checkpoint().save(path)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        self.restore(Checkpoint.load(path))
+    def load(self, path: str | os.PathLike[str], strict: bool = True) -> Fork | None:
+        return self.restore(Checkpoint.load(path), strict)
+
+    def read(self, name: str, entry: str) -> Any:
+        """A copy of an entry of the named parameter's state, in its shape or else by block."""
+        return inspection.read(self._current(), name, entry)
+
+    def metrics(self) -> dict[str, float]:
+        """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
+        return inspection.metrics(self._current())
 
     def consolidate_state_dict(self) -> None:
         """Gather the state on rank 0's host. Every rank must call this.
@@ -216,6 +230,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
             store = self._current(strict=True)
             state, params = store.stack(), list(store.slots)
             state.skipped_steps, store.consolidated = self.skipped_steps, None
+            state.logbook = store.logbook
             if store.divisions.by_param:
                 shared = DistributedModel(store.methods, state, params, store.divisions)
                 take_step(shared.methods, state, shared)

@@ -28,7 +28,7 @@ def gather_state_dict(
             slot = store.slots[param]
             method = store.methods[slot.group]
             held, others = unflatten(method, slot, state[key])
-            gathered = store.divisions.gather_state(param, method, slot, held, to)
+            gathered = store.divisions.gather_state(param, held, to)
             state[key] = others | flatten(slot, gathered, _first_device(gathered.regions))
 
 
@@ -73,7 +73,7 @@ def checkpoint(store: Store, skipped_steps: int) -> Checkpoint:
         if "step" in exposed.get(param, ()):
             method = store.methods[slot.group]
             held, _ = unflatten(method, slot, exposed[param])
-            state.put(member, store.divisions.gather_state(param, method, slot, held, "host"))
+            state.put(member, store.divisions.gather_state(param, held, "host"))
     state.skipped_steps = skipped_steps
     return capture(BACKEND, store.methods, state)
 

@@ -17,6 +17,7 @@ from shampoo_ref.adapters.torch.exposed import flatten, unflatten
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import capacity, guards
 from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.metrics import Logbook
 from shampoo_ref.runtime.resume import take_share
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.state import State, collect, templates, unstack
@@ -49,6 +50,7 @@ class Store:
         self._torn = False
         self._exposed: dict[Any, Any] = defaultdict(dict, exposed)
         self._all_exposed = False
+        self.logbook: Logbook = {}
         self.consolidated: dict[str, Any] | None = None
 
     def follow(self, param_groups: Sequence[groups.Group], strict: bool) -> None:

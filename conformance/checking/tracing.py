@@ -10,7 +10,8 @@ import array_api_strict
 import numpy as np
 
 from shampoo_ref.adapters.numpy import NumPyBackend
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.runtime.run_stack import StageError, Trace, advance, initialize
 
@@ -111,6 +112,7 @@ def _on_jax(method: Method, inputs: Inputs) -> History:
     @jax.jit
     def compiled(values: Any, k: Array, grad: Array, param: Array, state: Entries) -> Any:
         step = Step(backend, _BLOCKS, inputs.shape, grad.dtype, None, k, grad, param)
+        step.identities = partial(_identities, step)
         return _advance(method.with_traced(values), step, state)
 
     def call(_: Method, step: Step, state: Entries) -> Any:
@@ -127,7 +129,7 @@ class _StrictBackend(Backend):
 
 def _advance(method: Method, step: Step, state: Entries) -> tuple[Array, Entries, Trace]:
     trace: Trace = {}
-    update, state = advance(method, step, state, trace)
+    update, state = advance(method.with_traced({"log_metrics": False}), step, state, trace)
     is_stack = partial(_is_real_stack, step)
     stacks = {stage: dict(filter(is_stack, entries.items())) for stage, entries in trace.items()}
     return update, state, stacks
@@ -161,6 +163,7 @@ def _record(
             for k, grad in enumerate(inputs.grads, start=1):
                 given = param if method.needs_params else None
                 step = dataclasses.replace(start, k=k, grad=backend.move(grad, device), param=given)
+                step.identities = partial(_identities, step)
                 update, state, trace = call(method, step, state)
                 param = param + update
                 run.append({stage: _to_numpy(backend, of) for stage, of in trace.items()})
@@ -168,6 +171,10 @@ def _record(
         error.args = (f"on {name}, {error}",)
         raise
     return run
+
+
+def _identities(step: Step) -> Array:
+    return step.backend.move(np.arange(2 * step.blocks, dtype=np.int32).reshape(-1, 2), step.device)
 
 
 def _to_numpy(backend: Backend, entries: Entries) -> Entries:

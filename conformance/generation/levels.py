@@ -10,7 +10,7 @@ from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS
 
 # They change no update, or else they belong to the composite step, whose combinations are stored.
-UNGENERATED = {"state_dtype", "solver", "on_nonfinite", "max_iterations"}
+UNGENERATED = {"state_dtype", "solver", "on_nonfinite", "max_iterations", "seed", "log_metrics"}
 _COMPOSITE = {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}
 EACH_AXIS = "one for each axis"
 
@@ -25,6 +25,7 @@ _NUMBERS: dict[str, list[Any]] = {
     "block_size": [4, EACH_AXIS],
     "relative_ridge": [0.125],
     "graft_gain": [2.5],
+    "coefficients": [[3.0, -3.25, 1.25]],
     "merge": [6],
     "max_dim": [3],
     "start_step": [4],
@@ -101,6 +102,8 @@ def effective(
         idle.add("graft_beta")
     if profile == "bfloat16" and kept.get("iterations") == "exact":
         idle.add("iterations")
+    if kept.get("iterations") == "exact":
+        idle.add("coefficients")
     if kept.get("exponents") == EACH_AXIS:
         kept["exponents"] = [(3 - axis % 3) / 8 for axis in range(len(merged))]
     if kept.get("block_size") == EACH_AXIS:  # The last axis is cut unevenly, the short piece first.

@@ -104,5 +104,5 @@ def _pieces(length: int, size: int | list[int] | None) -> list[slice]:
 
 def _option(ar: Arithmetic, value: Any) -> Any:
     if isinstance(value, list):
-        return [ar.option(item) for item in value]
+        return [_option(ar, item) if isinstance(item, list) else ar.option(item) for item in value]
     return ar.option(value) if isinstance(value, float) else value

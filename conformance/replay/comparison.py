@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shampoo_ref.algorithms.refreshing import interval_at
 from shampoo_ref.conformance.replay.recording import EPSILONS, Track
 from shampoo_ref.conformance.replay.reference import (
     Floats,
@@ -101,7 +102,9 @@ def replay(track: Track, rtol: float | None = None) -> Iterator[Comparison]:
             settled = SettledPart(exact.state, track.epsilon)
             yield updates.compare(by_rounding)._replace(trivial=True)
         else:
-            yield _compare_soap(updates, by_rounding, by_basis, settled, first.refresh_every)
+            yield _compare_soap(
+                updates, by_rounding, by_basis, settled, interval_at(first.refresh_every, 1)
+            )
 
 
 def _compare_soap(

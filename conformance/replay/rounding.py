@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import array_api_compat.numpy
 import numpy as np
 
-from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Backend, Entries
 from shampoo_ref.methods import Muon
 
@@ -89,9 +89,9 @@ class NarrowMuon(FoldingMuon):
         y = y.mT if rows > columns else y
         norms = np.linalg.matrix_norm(y.astype(np.float64), keepdims=True).astype(y.dtype)
         y = rounded(y / rounded(np.maximum(norms, 1e-7)))  # The floor of torch.optim.Muon.
-        for _ in range(int(self.iterations)):
+        for a, b, c in self.quintics:
             gram = rounded(y @ y.mT)
-            y = rounded(3.4445 * y + rounded(2.0315 * gram @ gram - 4.775 * gram) @ y)
+            y = rounded(a * y + rounded(c * gram @ gram + b * gram) @ y)
         y = y.mT if rows > columns else y
         return {"direction": np.reshape(self.gain(rows, columns) * y, step.grad.shape)}
 

@@ -70,10 +70,11 @@ def _unknown(settings: _Reader) -> Settings:
 
 
 def _torch_muon(settings: _Reader) -> Settings:
-    settings.assume(ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7)
+    settings.assume(eps=1e-7)
     return settings.shared("muon") | {
         "betas": (settings.take("momentum"), 0.95),
         "nesterov": bool(settings.take("nesterov")),
+        "coefficients": settings.take_fixed("ns_coefficients"),
         "iterations": settings.take("ns_steps"),
         "scale": "adamw" if settings.take("adjust_lr_fn") == "match_rms_adamw" else "rows",
         "compute_dtype": "bfloat16",

@@ -7,8 +7,9 @@ from shampoo_ref.algorithms.composite.options import PENALTIES, CompositeOptions
 from shampoo_ref.algorithms.composite.problem import Problem
 from shampoo_ref.algorithms.composite.step import composite_update
 from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, option
-from shampoo_ref.algorithms.method import Cost, Step
+from shampoo_ref.algorithms.method import Cost
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.linalg.factors import accumulate_gram
 from shampoo_ref.linalg.roots import normalize

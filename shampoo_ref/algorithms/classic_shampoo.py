@@ -6,9 +6,9 @@ They borrow those stages rather than inherit them, since they have fewer options
 import dataclasses
 from typing import Any
 
-from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import KroneckerOptions, MomentumOptions
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 
 _stages: Any = AdamWShampoo

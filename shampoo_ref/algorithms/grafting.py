@@ -1,7 +1,8 @@
 """Grafting: Shampoo's direction, with the length of a diagonal method's."""
 
-from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.logs import graft_logs
 from shampoo_ref.algorithms.shampoo_options import KroneckerOptions, MomentumOptions
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, rescale
 
@@ -29,15 +30,21 @@ def diagonal_direction(options: KroneckerOptions, step: Step, state: Entries) ->
 
 def graft(options: KroneckerOptions, step: Step, state: Entries) -> Array:
     """U·‖A‖/‖U‖ per block, or A itself before the start step."""
+    return scaling(options, step, state)["direction"]
+
+
+def scaling(options: KroneckerOptions, step: Step, state: Entries) -> Entries:
+    """That, as "direction", and its metrics."""
     backend = step.backend
     direction, diagonal = state["direction"], diagonal_direction(options, step, state)
     if options.diagonal:
-        return diagonal
-    norms = block_norms(backend, direction), block_norms(backend, diagonal)
-    grafted = rescale(backend, direction, *norms)
-    if options.start_step is None:
-        return grafted
-    return step.select(step.k < options.start_step, diagonal, grafted)
+        return {"direction": diagonal}
+    norm, wanted = block_norms(backend, direction), block_norms(backend, diagonal)
+    grafted = rescale(backend, direction, norm, wanted)
+    logs = graft_logs(step, grafted, diagonal, norm, wanted) if step.logs else {}
+    if options.start_step is not None:
+        grafted = step.select(step.k < options.start_step, diagonal, grafted)
+    return {"direction": grafted} | logs
 
 
 def squares_decay(options: KroneckerOptions) -> Array:

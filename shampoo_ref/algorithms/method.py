@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from shampoo_ref.algorithms.declarations import (
     COUNT,
+    FLAG,
     NON_NEGATIVE,
     NONE,
     Options,
@@ -16,13 +17,12 @@ from shampoo_ref.algorithms.declarations import (
     option,
     sequence_of,
 )
-from shampoo_ref.backend import Array, Backend, Entries, Shape
-
-T = TypeVar("T")
+from shampoo_ref.algorithms.step import Step
+from shampoo_ref.backend import Array, Entries, Shape
 
 # The options that say how a parameter is cut into blocks. No stage reads them.
 LAYOUT = ("batch_axes", "merge", "block_size")
-_AXIS = Rule("an integer", lambda value: type(value) is int)
+_INTEGER = Rule("an integer", lambda value: type(value) is int)
 _CUTS = Rule("a length, None or a sequence of lengths", (COUNT | NONE | sequence_of(COUNT)).accepts)
 
 
@@ -31,67 +31,6 @@ class Cost(NamedTuple):
 
     products: float  # The flops of every step.
     decomposed: Shape = ()  # The sizes of the matrices that a refresh decomposes.
-
-
-@dataclasses.dataclass(slots=True)
-class Step:
-    """What a stage knows of the step that it is part of.
-
-    Arrays are stacks shaped `(blocks, *shape)`, in the state's dtype. Blocks are independent, so
-    a stage never reduces over the first axis, and it never writes into an array.
-    """
-
-    backend: Backend
-    blocks: int
-    shape: Shape
-    dtype: Any
-    device: Any
-    k: Array = 0  # Counts from 1. An int, or an array under `jit`.
-    grad: Array = None
-    param: Array = None  # Given only to a method that `needs_params`.
-
-    @property
-    def xp(self) -> Any:
-        return self.backend.xp
-
-    def zeros(self, *shape: int, dtype: Any = None) -> Array:
-        """A stack of zeros shaped `(blocks, *shape)`, by default in the state's dtype."""
-        dtype = self.dtype if dtype is None else dtype
-        return self.xp.zeros((self.blocks, *shape), dtype=dtype, device=self.device)
-
-    def eye(self, size: int) -> Array:
-        """A stack of identity matrices."""
-        zeros = self.zeros(size, size)
-        if self.blocks == 0:  # A dry run, which must not allocate.
-            return zeros
-        return zeros + self.xp.eye(size, dtype=self.dtype, device=self.device)
-
-    def select(self, flag: Array, if_true: Array, if_false: Array) -> Array:
-        """Choose by a flag computed from `k`, which Python's `if` cannot do under `jit`."""
-        if isinstance(flag, bool):
-            return if_true if flag else if_false
-        return self.xp.where(flag, if_true, if_false)
-
-    def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-        """As `select`, but only the chosen function runs. Both must return the same entries."""
-        if isinstance(flag, bool):
-            return if_true() if flag else if_false()
-        return self.backend.cond(flag, if_true, if_false)
-
-    def blend_param(self, keep: Array, stack: Array, weight: Array) -> Array:
-        """keep·X + weight·stack. A method that does not read X has no use for `keep`."""
-        if self.param is None:
-            return weight * stack
-        return self.backend.blend(self.param, keep, stack, weight)
-
-    def debias(self, average: Array, decay: Array, ahead: Array = 0) -> Array:
-        """`average / (1 − decay^(k + ahead))`."""
-        if isinstance(self.k, int):
-            return average / (1 - decay ** (self.k + ahead))
-        xp = self.xp
-        # Raising a float32 decay near 1 to a power would lose most of the digits.
-        log_decay = xp.log1p(xp.asarray(decay - 1, dtype=self.dtype, device=self.device))
-        return average / -xp.expm1(xp.astype(self.k + ahead, self.dtype) * log_decay)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +48,7 @@ class Method(Options):
     )
     batch_axes: tuple[int, ...] | None = option(
         None,
-        sequence_of(_AXIS) | NONE,
+        sequence_of(_INTEGER) | NONE,
         "The axes that count independent arrays, such as experts or scanned layers. Each array "
         "steps as it would alone, and the other options see the remaining axes.",
     )
@@ -137,6 +76,10 @@ class Method(Options):
         "changes either way. Under jit the step is always skipped.",
         saved=False,
     )
+    seed: int = option(
+        0, _INTEGER, "It fixes a variant's random draws. No built-in algorithm draws."
+    )
+    log_metrics: bool = option(False, FLAG, "Record what `metrics()` returns.", saved=False)
 
     order: ClassVar[tuple[str, ...]] = ("statistics", "roots", "direction", "scaling", "update")
 
@@ -185,6 +128,10 @@ class Method(Options):
     def refreshes(self, k: Array) -> Array:
         """Whether step `k` runs `roots`. Use operators that work on ints and on arrays alike."""
         return True
+
+    def stale(self, step: Step, state: Entries) -> Array | None:
+        """On a step that `refreshes`, a flag for each block that is to run `roots`. None is all."""
+        return None
 
     def _ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
         """Bounds on every number that the stages form, and on the direction's entries.

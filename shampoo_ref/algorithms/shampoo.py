@@ -3,12 +3,12 @@
 import dataclasses
 
 from shampoo_ref.algorithms import grafting, stale_roots
-from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.logs import logged_roots
 from shampoo_ref.algorithms.shampoo_ceiling import shampoo_ceiling
 from shampoo_ref.algorithms.shampoo_options import AdamWShampooOptions
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import accumulate_gram, mode_product
-from shampoo_ref.linalg.solver_choice import inverse_roots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class AdamWShampoo(AdamWShampooOptions):
             f"root{axis}": (self.estimate(step, state[f"factor{axis}"]), exponent)
             for axis, exponent in self.axis_exponents(step.shape).items()
         }
-        return inverse_roots(step.backend, powers, self.eps, self.solver, self.relative_ridge)
+        return logged_roots(step, powers, self.eps, self.solver, self.relative_ridge)
 
     def direction(self, step: Step, state: Entries) -> Entries:
         """U = L's root · M · R's root."""
@@ -75,7 +75,7 @@ class AdamWShampoo(AdamWShampooOptions):
     def scaling(self, step: Step, state: Entries) -> Entries:
         """Between `direction` and `update`: graft, or else cap U while the roots are stale."""
         if self.graft_kind:
-            return {"direction": grafting.graft(self, step, state)}
+            return grafting.scaling(self, step, state)
         return stale_roots.cap(self, step, state) if self.caps_stale_directions else {}
 
     _ceiling = shampoo_ceiling

@@ -18,7 +18,9 @@ from shampoo_ref.algorithms.declarations import (
     sequence_of,
     without,
 )
-from shampoo_ref.algorithms.method import Cost, Method, Step
+from shampoo_ref.algorithms.method import Cost, Method
+from shampoo_ref.algorithms.refreshing import INTERVAL, Interval, interval_at, longest_interval
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries, Shape
 
 DEFAULT_MAX_DIM = 4096
@@ -78,8 +80,8 @@ class KroneckerOptions(Method):
         f"one longer than {DEFAULT_MAX_DIM} is refused.",
         unset=DEFAULT_MAX_DIM,
     )
-    refresh_every: int = option(
-        1, COUNT, "F: recompute the roots on steps 1 to F, then on multiples of F."
+    refresh_every: Interval = option(
+        1, INTERVAL, "F: recompute the roots on steps 1 to F, then on multiples of F."
     )
     graft: Literal["adam", "rmsprop", "adagrad", "sgd"] | None = option(
         None,
@@ -132,11 +134,12 @@ class KroneckerOptions(Method):
     @property
     def keeps_roots(self) -> bool:
         """Whether some steps do not refresh. Otherwise the roots are scratch."""
-        return self.refresh_every > 1 or self.start_step is not None
+        chooses = type(self).stale is not Method.stale
+        return longest_interval(self.refresh_every) > 1 or self.start_step is not None or chooses
 
     @property
     def caps_stale_directions(self) -> bool:
-        return self.refresh_every > 1 and self.graft is None and not self.diagonal
+        return longest_interval(self.refresh_every) > 1 and not self.graft_kind
 
     def init(self, step: Step) -> Entries:
         """The specification's state, all zero."""
@@ -154,10 +157,11 @@ class KroneckerOptions(Method):
         return state
 
     def refreshes(self, k: Array) -> Array:
-        every, start = self.refresh_every, self.start_step
+        every, start = interval_at(self.refresh_every, k), self.start_step
         if start is not None:
             return (k == start) | ((k > start) & (k % every == 0))
-        return every == 1 or (k <= every) | (k % every == 0)
+        first = interval_at(self.refresh_every, 1)
+        return longest_interval(self.refresh_every) == 1 or (k <= first) | (k % every == 0)
 
     def effective(self, settings: dict[str, Any], shape: Shape) -> dict[str, Any]:
         if settings["diagonal"]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, limit
 

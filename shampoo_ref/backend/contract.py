@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import array_api_compat
 import numpy as np
 
-from shampoo_ref.backend.aliases import Array
+from shampoo_ref.backend.aliases import Array, Entries
 from shampoo_ref.backend.host import host_memory
 
 T = TypeVar("T")
@@ -46,19 +46,27 @@ class Contract:
         return carry
 
     def redo(
-        self, missed: Array, results: Array, function: Callable[..., Array], stacks: Sequence[Array]
-    ) -> Array:
-        """`results`, with `function` of `stacks` in place of each block that `missed`."""
+        self, missed: Array, kept: Entries, function: Callable[[Entries], Entries], given: Entries
+    ) -> Entries:
+        """`kept`, with `function` of the `given` stacks in place of each block that `missed`.
+
+        Only those blocks are computed. An entry that `kept` lacks is NaN for the others.
+        """
         xp = self.xp
         if self.holds(xp.all(~missed)):
-            return results
+            return kept
         if self.holds(xp.all(missed)):
-            return function(*stacks)
+            return kept | function(given)
         (chosen,) = xp.nonzero(missed)
-        redone = function(*(xp.take(stack, chosen, axis=0) for stack in stacks))
-        places = xp.arange(results.shape[0], device=self.device(results))
-        behind = xp.cumulative_sum(xp.astype(missed, places.dtype)) + (results.shape[0] - 1)
-        return xp.take(xp.concat([results, redone]), xp.where(missed, behind, places), axis=0)
+        redone = function({name: xp.take(stack, chosen, axis=0) for name, stack in given.items()})
+        count = missed.shape[0]
+        places = xp.arange(count, device=self.device(missed))
+        behind = xp.cumulative_sum(xp.astype(missed, places.dtype)) + (count - 1)
+        order, found = xp.where(missed, behind, places), dict(kept)
+        for name, new in redone.items():
+            old = kept[name] if name in kept else xp.take(new * math.nan, 0 * places, axis=0)
+            found[name] = xp.take(xp.concat([old, new]), order, axis=0)
+        return found
 
     # Solvers
 

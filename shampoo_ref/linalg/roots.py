@@ -8,8 +8,11 @@ _LEAST_FLOOR = 2.0**-42
 
 def root_by_eigh(
     backend: Backend, factors: Array, exponent: float, eps: Array, relative_ridge: float = 0.0
-) -> Array:
-    """Q·diag(max(w, 0) + ε_A)^(−exponent)·Qᵀ, for each factor A = Q·diag(w)·Qᵀ."""
+) -> tuple[Array, Array]:
+    """Q·diag(max(w, 0) + ε_A)^(−exponent)·Qᵀ, for each factor A = Q·diag(w)·Qᵀ.
+
+    It also gives that diagonal before the power, on a scale of its own.
+    """
     xp = backend.xp
     normalized, scale = normalize(backend, factors, eps)
     values, vectors = backend.eigh(normalized)
@@ -17,9 +20,12 @@ def root_by_eigh(
     shift = ridge(backend, norm, eps / scale, relative_ridge)
     ridged = xp.maximum(values, xp.zeros_like(norm)) + shift
     # A matrix times its own transpose is symmetric, and half the work.
-    return backend.gram(
-        vectors * (ridged ** (-exponent / 2) * scale ** (-exponent / 2))[:, None, :]
-    )
+    halves = ridged ** (-exponent / 2) * scale ** (-exponent / 2)
+    return backend.gram(vectors * halves[:, None, :]), ridged
+
+
+def condition(backend: Backend, values: Array) -> Array:
+    return backend.xp.max(values, axis=1) / backend.xp.min(values, axis=1)
 
 
 def ridge(backend: Backend, norm: Array, eps: Array, relative_ridge: float) -> Array:

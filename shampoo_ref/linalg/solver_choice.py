@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from shampoo_ref.backend import Array, Backend, Entries
 from shampoo_ref.linalg import iteration
 from shampoo_ref.linalg.factors import block_norms, concat
-from shampoo_ref.linalg.roots import normalize, ridge, ridge_floor, root_by_eigh
+from shampoo_ref.linalg.roots import condition, normalize, ridge, ridge_floor, root_by_eigh
 
 _ITERATION_ULPS = 16  # What the iteration's own rounding can do to a root.
 
@@ -41,7 +41,7 @@ def inverse_root(
         return (factors + eps) ** -exponent
 
     def by_eigh(factors: Array, eps: Array) -> Array:
-        return root_by_eigh(backend, factors, exponent, eps, relative_ridge)
+        return root_by_eigh(backend, factors, exponent, eps, relative_ridge)[0]
 
     budget = backend.eigh_cost(factors) if solver == "auto" else _FORCED_BUDGETS[solver]
     p = iteration.degree(exponent)
@@ -49,7 +49,20 @@ def inverse_root(
         return by_eigh(factors, eps)
     eps = xp.zeros_like(factors[:, 0, :1]) + eps
     roots, found = _root_by_products(backend, factors, p, eps, relative_ridge, budget)
-    return backend.redo(~found, roots, by_eigh, (factors, eps))
+    given = {"factors": factors, "eps": eps}
+    redone = backend.redo(~found, {"roots": roots}, lambda x: {"roots": by_eigh(**x)}, given)
+    return redone["roots"]
+
+
+def root_and_condition(
+    backend: Backend, factors: Array, exponent: float, eps: Array, relative_ridge: float
+) -> tuple[Array, Array]:
+    """The condition number is that of A + ε_A·I. Only `eigh` finds it at no cost."""
+    if factors.ndim == 2:
+        root = inverse_root(backend, factors, exponent, eps, "eigh", relative_ridge)
+        return root, condition(backend, root) ** (1 / exponent)
+    root, values = root_by_eigh(backend, factors, exponent, eps, relative_ridge)
+    return root, condition(backend, values)
 
 
 def inverse_roots(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.refreshing import longest_interval
 from shampoo_ref.backend import Shape
 from shampoo_ref.runtime.layout import Slot
 
@@ -29,7 +30,7 @@ def arithmetic(method: Method, block: Shape) -> float:
 
 
 def refresh_share(method: Method) -> float:
-    return float(1 / getattr(method, "refresh_every", 1))
+    return 1 / longest_interval(getattr(method, "refresh_every", 1))
 
 
 def divide(

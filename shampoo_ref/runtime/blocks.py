@@ -69,7 +69,8 @@ def retile(
     """Cut the entries that are shaped like their blocks in another way. Others are left out."""
     cut: tuple[Entries, ...] = tuple({} for _ in new.regions) if regions else ()
     for name in regions[0] if regions else ():
-        if (whole := as_parameter(old, regions, name)) is not None:
+        if shaped_as_blocks(old, regions, name) and not _OF_FACTORS.match(name):
+            whole = as_parameter(old, regions, name)
             xp = array_api_compat.array_namespace(whole)
             whole = arrange(xp, new, xp.reshape(change(whole), new.shape))
             merged = xp.reshape(whole, new.merged)
@@ -79,15 +80,14 @@ def retile(
     return cut
 
 
-def as_parameter(tiling: Tiling, regions: Sequence[Entries], name: str) -> Array | None:
-    """An entry in the parameter's shape, or None if it is not shaped like its blocks."""
-    stacks = [entries.get(name) for entries in regions]
+def shaped_as_blocks(tiling: Tiling, regions: Sequence[Entries], name: str) -> bool:
     shapes = [(region.blocks, *region.block) for region in tiling.regions]
-    if [getattr(stack, "shape", None) for stack in stacks] != shapes or _OF_FACTORS.match(name):
-        return None
-    xp = array_api_compat.array_namespace(stacks[0])
-    rows = [xp.reshape(x, (-1, *shape[2:])) for x, shape in zip(stacks, shapes, strict=True)]
-    return assemble(xp, tiling, rows)
+    return [getattr(entries.get(name), "shape", None) for entries in regions] == shapes
+
+
+def as_parameter(tiling: Tiling, regions: Sequence[Entries], name: str) -> Array:
+    xp = array_api_compat.array_namespace(regions[0][name])
+    return assemble(xp, tiling, [xp.reshape(x[name], (-1, *x[name].shape[2:])) for x in regions])
 
 
 def rows_of(xp: Any, array: Array, piece: Piece) -> Array:

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 
 from shampoo_ref.algorithms.declarations import without
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime.run_stack import advance
 
@@ -20,7 +21,7 @@ def advance_with_carry(
     step: Step,
     state: Entries,
     narrow: str,
-    may_refresh: bool = True,
+    may_refresh: bool | None = True,
     store: Callable[[Entries], None] | None = None,
 ) -> tuple[Array, Entries]:
     """As `advance`. If X is `narrow`, the stages see X + carry, and the update fits its dtype."""

@@ -18,6 +18,7 @@ _NAMES = {
         use_decoupled_weight_decay decoupled_weight_decay weight_decouple fixed_decay""",
     "diagonal": "use_muon skip_preconditioning_rank_lt precondition_1d",
     "iterations": "ns_steps",
+    "coefficients": "ns_coefficients ns_coeffs",
     "scale": "adjust_lr_fn use_adjusted_lr consistent_rms",
     "block_size": "max_preconditioner_dim",
     "max_dim": """max_precond_dim max_precondition_dim skip_preconditioning_dim_size_gt
@@ -37,8 +38,8 @@ _NAMES = {
     "nesterov": "use_nesterov",
     "": """maximize amsgrad centered differentiable capturable p q graft_beta l1 l2_norm
         squared_l2 radius lower upper max_iterations d etas history_size lambd line_search_fn
-        lr_decay max_eval max_iter step_sizes t0 tolerance_change tolerance_grad ns_coefficients
-        ns_coeffs ns_method ns_reset_steps adaptive preconditioning normalize_gradient
+        lr_decay max_eval max_iter step_sizes t0 tolerance_change tolerance_grad
+        ns_method ns_reset_steps adaptive preconditioning normalize_gradient
         normalize_grads decoupled_learning_rate moving_average_for_momentum pre_conditioner_type
         precondtioner_type statistics_compute_steps preconditioner_config distributed_config
         iterate_averaging_config concurrency_config shampoo_pt2_compile_config

@@ -1,12 +1,17 @@
 """Shapes only: how the blocks of many parameters are grouped into stacks."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shampoo_ref.algorithms.method import LAYOUT, Method
 from shampoo_ref.backend import Entries, Shape, dtype_name
+from shampoo_ref.linalg.draws import fingerprint
 from shampoo_ref.runtime.tiling import Region, Tiling, tile
 
 
@@ -32,6 +37,12 @@ class Slot(NamedTuple):
     def whole(self) -> "Slot":
         """The slot of a process that holds every block."""
         return self._replace(share=tuple(range(region.blocks) for region in self.tiling.regions))
+
+    def only(self, number: int) -> "Slot":
+        """The slot of a process that holds only this region."""
+        return self._replace(
+            share=tuple(x if at == number else range(0) for at, x in enumerate(self.share))
+        )
 
 
 def tiling_for(shape: Shape, options: Mapping[str, Any], is_entrywise: bool) -> Tiling:
@@ -124,3 +135,24 @@ def _fill_stacks(
                 offset += box.blocks
             room -= len(taken)
     return stacks
+
+
+def identities(slots: Sequence[Slot], stack: Stack) -> NDArray[np.int32]:
+    """For each block, a number for its parameter's name, and its own place in that parameter."""
+    found = []
+    for piece in stack.pieces:
+        slot = slots[piece.member]
+        name, first = fingerprint(unwrapped(slot.name)), first_block(slot, piece)
+        found += [(name, first + at) for at in range(piece.blocks)]
+    return np.array(found, np.int32)
+
+
+def first_block(slot: Slot, piece: Piece) -> int:
+    """Blocks count through each region in turn, as in a checkpoint."""
+    before = sum(region.blocks for region in slot.tiling.regions[: piece.region])
+    return before + slot.share[piece.region].start + piece.offset
+
+
+def unwrapped(name: str) -> str:
+    """Without what DDP and `torch.compile` put in a parameter's name."""
+    return re.sub(r"\b(module|_orig_mod)\.", "", name)

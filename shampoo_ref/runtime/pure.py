@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, cast
+from typing import Any, Literal, ParamSpec, cast, overload
 
 import array_api_compat
 
 from shampoo_ref.algorithms.declarations import publish
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Backend, Tree
-from shampoo_ref.runtime import capacity, guards
+from shampoo_ref.runtime import capacity, guards, metrics, reading
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture
+from shampoo_ref.runtime.fork import Fork, fork
 from shampoo_ref.runtime.layout import Slot, narrow_name
 from shampoo_ref.runtime.model import Model
 from shampoo_ref.runtime.resume import restore
@@ -67,12 +68,31 @@ class Optimizer:
     def checkpoint(self, state: State, params: Tree) -> Checkpoint:
         return capture(_backend_of(named_leaves(params)), [self.method], state)
 
-    def restore(self, saved: Checkpoint, params: Tree) -> State:
+    @overload
+    def restore(self, saved: Checkpoint, params: Tree, strict: Literal[True] = True) -> State: ...
+    @overload
+    def restore(
+        self, saved: Checkpoint, params: Tree, strict: Literal[False]
+    ) -> tuple[State, Fork]: ...
+    def restore(self, saved: Checkpoint, params: Tree, strict: bool = True) -> Any:
+        """The state. Without `strict`, it forks another run, and gives the report too."""
         arrays = named_leaves(params)
-        backend = _backend_of(arrays)
+        backend, slots = _backend_of(arrays), slots_of(self.method, arrays)
+        if not strict:
+            saved, report = fork([self.method], slots, saved)
+            return self.restore(saved, params), report
         devices = [backend.device(array) for array in arrays.values()]
-        slots = slots_of(self.method, arrays)
         return restore(backend, [self.method], slots, devices, saved)
+
+    def read(self, state: State, params: Tree, name: str, entry: str) -> Any:
+        """A copy of an entry of the named parameter's state, in its shape or else by block."""
+        backend = _backend_of(arrays := named_leaves(params))
+        devices = {key: backend.device(array) for key, array in arrays.items()}
+        return reading.read(backend, [self.method], state, name, entry, devices.get(name))
+
+    def metrics(self, state: State) -> dict[str, float]:
+        """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
+        return metrics.read(state.logbook, state.slots, state.steps)
 
 
 def from_method(method: Callable[P, Method]) -> Callable[P, Optimizer]:

@@ -1,9 +1,12 @@
 """Run a method's stages on one stack, and hold each stage to its contract."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.logs import refresh_logs, update_logs
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.step import LOG, Step
 from shampoo_ref.backend import Array, Entries
 
 _STAGES_THAT_SET_THEIR_NAMESAKE = ("direction", "update")
@@ -63,30 +66,38 @@ def advance(
     step: Step,
     state: Entries,
     trace: Trace | None = None,
-    may_refresh: bool = True,
+    may_refresh: bool | None = True,
     store: Callable[[Entries], None] | None = None,
 ) -> tuple[Array, Entries]:
-    """The update of a stack, and its next state. An empty `trace` is filled on the way.
+    """The update of a stack, and its next state with any logs. An empty `trace` is filled.
 
     A compiled program that runs only between refreshes says so, and then has no `roots` stage.
-    `store` sees each stage's result, and may put other arrays with the same values in it.
+    With `may_refresh=None`, that stage runs in any case. `store` sees each stage's result, and may
+    put other arrays with the same values in it.
     """
+    step.logs, step.place = method.log_metrics, [method.seed, "", 0]
     method, trace = method.delegate(step.shape), {} if trace is None else trace
     entries = dict(state)
     for stage in method.order:
-        due = may_refresh and _is_due(method, step) if stage == "roots" else True
-        if due is False:
-            continue
-        if due is True:
+        step.place[1:] = stage, 0
+        if stage != "roots":
             result = _run(method, stage, step, state, entries, trace)
+        elif may_refresh is None:
+            result = _refresh(method, step, state, entries, trace)
+        elif may_refresh and (due := _is_due(method, step)) is not False:
+            result = _refresh_if(due, method, step, state, entries, trace)
         else:
-            result = _run_roots_if(due, method, step, state, entries, trace)
+            continue
         if store:
             store(result)
         entries |= result
     if "update" not in entries:
         raise blame(method, "update", f"never runs, since the order is {method.order}")
-    return entries["update"], {name: step.backend.contiguous(entries[name]) for name in state}
+    kept = {name: step.backend.contiguous(entries[name]) for name in state}
+    if step.logs:
+        kept |= {name: x for name, x in entries.items() if name.startswith(LOG)}
+        kept |= update_logs(step, entries["update"])
+    return entries["update"], kept
 
 
 def _is_due(method: Method, step: Step) -> Array:
@@ -96,20 +107,59 @@ def _is_due(method: Method, step: Step) -> Array:
         _report(method, "refreshes", error, {})
 
 
-def _run_roots_if(
+def _refresh(method: Method, step: Step, state: Entries, entries: Entries, trace: Trace) -> Entries:
+    result = _run(method, "roots", step, state, entries, trace)
+    return result | refresh_logs(step, entries, result) if step.logs else result
+
+
+def _refresh_if(
     due: Array, method: Method, step: Step, state: Entries, entries: Entries, trace: Trace
 ) -> Entries:
+    """`due` is True or an array. The method may then choose among the blocks."""
+    chooses = type(method).stale is not Method.stale
+    if due is True and not chooses:
+        return _refresh(method, step, state, entries, trace)
     kept = {name: entries[name] for name in state}
 
-    def refresh() -> Entries:
-        result = _run(method, "roots", step, state, entries, dict(trace))
-        if scratch := result.keys() - state.keys():
-            problem = f"runs on some steps only, so 'init' must declare {min(scratch)!r}"
-            raise blame(method, "roots", problem)
-        return kept | result
+    def refresh(step: Step, entries: Entries) -> Entries:
+        result = _refresh(
+            method, step, {name: entries[name] for name in state}, entries, dict(trace)
+        )
+        for name in (name for name in result if name not in state and not name.startswith(LOG)):
+            raise blame(method, "roots", f"does not always run, so 'init' must declare {name!r}")
+        return result
 
-    trace["roots"] = step.backend.cond(due, refresh, lambda: kept)
+    def refresh_some(given: Entries) -> Entries:
+        grad, param, identities = given["/grad"], given.get("/param"), given["/identities"]
+        own = {"blocks": grad.shape[0], "grad": grad, "param": param}
+        return refresh(
+            dataclasses.replace(step, **own, identities=lambda: identities), entries | given
+        )
+
+    def when_due() -> Entries:
+        with step.within("stale"):
+            flags = _stale_blocks(method, step, entries, trace)
+        if flags is None:
+            return kept | refresh(step, entries)
+        stacks = entries | {"/grad": step.grad, "/param": step.param}
+        stacks["/identities"] = step.identities and step.identities()
+        given = {n: x for n, x in stacks.items() if getattr(x, "shape", ())[:1] == (step.blocks,)}
+        return step.backend.redo(flags, kept, refresh_some, given)
+
+    trace["roots"] = when_due() if due is True else step.backend.cond(due, when_due, lambda: kept)
     return trace["roots"]
+
+
+def _stale_blocks(method: Method, step: Step, entries: Entries, trace: Trace) -> Array | None:
+    try:
+        flags = method.stale(step, entries)
+    except Exception as error:
+        _report(method, "stale", error, trace)
+    if flags is None or (
+        getattr(flags, "shape", None) == (step.blocks,) and flags.dtype == step.xp.bool
+    ):
+        return flags
+    raise _unexpected(method, "stale", "flags", flags, "one boolean for each block")
 
 
 def _run(

@@ -4,24 +4,30 @@ Nothing is written until nothing can be refused. A stack that the screen vouches
 only then, and written in place at once. Any other is staged: computed and checked beforehand.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
-from shampoo_ref.runtime import capacity, guards, screen
+from shampoo_ref.runtime import capacity, guards, metrics, screen
 from shampoo_ref.runtime.balance import flops
 from shampoo_ref.runtime.blocks import gather, scatter
 from shampoo_ref.runtime.carry import advance_with_carry
+from shampoo_ref.runtime.layout import identities
 from shampoo_ref.runtime.model import Model
 from shampoo_ref.runtime.run_stack import is_out_of_memory
 from shampoo_ref.runtime.state import TORN, State, restack
+
+_LOGGING = threading.Lock()
 
 
 class _Result(NamedTuple):
     update: Array
     entries: Entries
     norms: dict[str, Array]  # Of the update, and of each entry that is new.
+    logs: Entries
 
 
 def take_step(methods: Sequence[Method], state: State, model: Model) -> None:
@@ -86,14 +92,18 @@ class _WholeStep:
 
     def _write(self, number: int) -> None:
         if number in self.staged:
-            update, entries, norms = self.staged.pop(number)
+            update, entries, norms, logs = self.staged.pop(number)
         else:
-            ((update, entries, norms),) = self._checked([number], [self._compute(number, True)])
+            (result,) = self._checked([number], [self._compute(number, True)])
+            update, entries, norms, logs = result
         held = self.state.stacks[number]
         self.state.torn = self.model.in_place
         self.state.stacks[number] = held._replace(entries=entries, norms={**held.norms, **norms})
         for piece, rows in scatter(self.backend, held.stack, update):
             self.model.receive(piece, rows)
+        if logs:
+            with _LOGGING:
+                metrics.record(self.backend, self.state.logbook, self.state.slots, held.stack, logs)
 
     def _compute(self, number: int, in_place: bool = False) -> _Result:
         backend, (stack, device, old, _) = self.backend, self.state.stacks[number]
@@ -105,6 +115,7 @@ class _WholeStep:
         if not screen.has_ceiling(method, stack.block):  # A variant may keep either as its state.
             grad, param = (None if x is None else backend.move(x, device) for x in (grad, param))
         step = Step(backend, stack.blocks, stack.block, dtype, device, k, grad, param)
+        step.identities = lambda: backend.move(identities(self.state.slots, stack), device)
         norms = {}
 
         def store(result: Entries) -> None:
@@ -119,12 +130,13 @@ class _WholeStep:
                         result[name] = old[name]
 
         update, entries = advance_with_carry(method, step, old, stack.narrow, store=store)
-        return _Result(update, entries, norms | {"update": backend.magnitude(update)})
+        logs = metrics.take_logs(entries) if method.log_metrics else {}
+        return _Result(update, entries, norms | {"update": backend.magnitude(update)}, logs)
 
     def _checked(self, numbers: Sequence[int], results: Sequence[_Result]) -> list[_Result]:
         """The results with their norms on the host, from one read. Most need no closer look."""
         read = iter(self.backend.read([x for result in results for x in result.norms.values()]))
-        for number, (update, entries, norms) in zip(numbers, results, strict=True):
+        for number, (update, entries, norms, _) in zip(numbers, results, strict=True):
             norms.update(zip(list(norms), read, strict=False))
             stack = self.state.stacks[number].stack
             if not screen.is_plainly_sound(self.model, stack, norms):

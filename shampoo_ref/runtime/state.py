@@ -4,6 +4,7 @@ Arrays move one stack or one region at a time, and the state is whole after each
 needs much memory, or loses anything if it fails.
 """
 
+import copy
 import dataclasses
 import functools
 from collections import defaultdict
@@ -12,12 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime.balance import flops
 from shampoo_ref.runtime.carry import CARRY, no_carry
 from shampoo_ref.runtime.layout import Slot, Stack, block_entries, plan
+from shampoo_ref.runtime.metrics import Logbook
 from shampoo_ref.runtime.run_stack import blame, initialize
 
 TORN = (
@@ -59,12 +62,12 @@ class State:
     skipped_steps: int = 0
     torn: bool = False
     is_large: bool = False  # Whether those stacked are worth screening. Every process agrees.
+    logbook: Logbook = dataclasses.field(default_factory=dict)
 
     def copy(self) -> "State":
         """One that a step can change without changing this. They share their arrays."""
-        return dataclasses.replace(
-            self, steps=dict(self.steps), stacks=list(self.stacks), loose=dict(self.loose)
-        )
+        own = {name: copy.copy(getattr(self, name)) for name in ("steps", "stacks", "loose")}
+        return dataclasses.replace(self, **own, logbook=copy.deepcopy(self.logbook))
 
     def put(self, member: int, held: ParameterState) -> None:
         self.steps[member] = held.steps

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shampoo_ref.algorithms.classic_shampoo import Shampoo
-from shampoo_ref.algorithms.method import Step
 from shampoo_ref.algorithms.relatives.muon import Muon
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
+from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, mode_product
 from shampoo_ref.linalg.roots import ridge
@@ -107,8 +107,7 @@ def read_blocks(
 ) -> Iterator[Block]:
     dtype = np.dtype(method.state_dtype)
     for number, (region, saved) in enumerate(zip(slot.tiling.regions, state.regions, strict=True)):
-        only = tuple(held if at == number else range(0) for at, held in enumerate(slot.share))
-        (stack,) = plan({0: slot._replace(share=only)})
+        (stack,) = plan({0: slot.only(number)})
         grads = None if grad is None else gather(HOST, stack, [grad], dtype)
         step = Step(HOST, stack.blocks, stack.block, dtype, "cpu", state.steps, grads)
         axes = method.axis_exponents(step.shape)

@@ -11,6 +11,7 @@ from shampoo_ref.conformance.ports.ranks import ranks
 from tests.support import on_ranks
 from tests.support import on_ranks_layouts as each
 from tests.support.interfaces import relative_error
+from tests.support.research import EXAMPLES
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +26,9 @@ def four():
         yield run
 
 
-def assert_same(found, expected):
+def assert_same(found, expected, tolerance=1e-10):
     for name, value in expected.items():
-        assert relative_error(found[name], value) < 1e-10, name
+        assert relative_error(found[name], value) < tolerance, name
 
 
 @pytest.mark.parametrize("layout", ["divided", "fsdp", "hsdp"])
@@ -73,6 +74,12 @@ def test_a_rank_that_calls_alone_gets_an_error_and_the_run_can_go_on(two, other_
         "while another called state_dict" if other_steps else "within optimizer.patience"
     ) in message
     assert_same(values, on_ranks.train(None, "AdamWShampoo"))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_example_variant_gives_the_single_process_run(two, name):
+    for found in two(on_ranks.train_example, "fsdp", name):
+        assert_same(found, on_ranks.train_example(None, name), 1e-7)
 
 
 def test_join_with_uneven_inputs_is_named(two):

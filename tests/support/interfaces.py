@@ -14,9 +14,14 @@ def function_name(algorithm):
     return getattr(sr.methods, algorithm).function_name()
 
 
+def method_of(algorithm):
+    """`algorithm` is a built-in's name, or a variant's class."""
+    return getattr(sr.methods, algorithm) if isinstance(algorithm, str) else algorithm
+
+
 def supported(algorithm, **options):
     """Those of the options that the algorithm has."""
-    known = inspect.signature(getattr(sr.methods, algorithm)).parameters
+    known = inspect.signature(method_of(algorithm)).parameters
     return {name: value for name, value in options.items() if name in known}
 
 
@@ -69,6 +74,19 @@ class Interface:
     def restore(self, saved):
         self.optimizer.restore(saved)
 
+    def fork(self, saved):
+        return self.optimizer.restore(saved, strict=False)
+
+    def read(self, name, entry):
+        found = self.read_raw(name, entry)
+        return list(map(self.numpy, found)) if isinstance(found, list) else self.numpy(found)
+
+    def read_raw(self, name, entry):
+        return self.optimizer.read(name, entry)
+
+    def metrics(self):
+        return self.optimizer.metrics()
+
 
 class Core(Interface):
     """The pure core, held to the standard, on a device from which nothing can be copied."""
@@ -84,7 +102,7 @@ class Core(Interface):
         return np.array(np.from_dlpack(array.to_device(xp.Device("CPU_DEVICE"))))
 
     def start(self, algorithm, params, options):
-        self.optimizer = getattr(sr, function_name(algorithm))(**options)
+        self.optimizer = sr.from_method(method_of(algorithm))(**options)
         self.params, self.state = params, self.optimizer.init(params)
 
     def take(self, grads):
@@ -96,6 +114,16 @@ class Core(Interface):
     def restore(self, saved):
         self.state = self.optimizer.restore(saved, self.params)
 
+    def fork(self, saved):
+        self.state, report = self.optimizer.restore(saved, self.params, strict=False)
+        return report
+
+    def read_raw(self, name, entry):
+        return self.optimizer.read(self.state, self.params, name, entry)
+
+    def metrics(self):
+        return self.optimizer.metrics(self.state)
+
 
 class NumPy(Interface):
     module = "numpy"
@@ -105,7 +133,10 @@ class NumPy(Interface):
 
     def start(self, algorithm, params, options):
         adapter = importlib.import_module(f"shampoo_ref.adapters.{self.module}")
-        self.params, self.optimizer = params, getattr(adapter, algorithm)(params, **options)
+        self.params, self.optimizer = (
+            params,
+            adapter.from_method(method_of(algorithm))(params, **options),
+        )
 
     def take(self, grads):
         self.optimizer.step(grads)
@@ -133,7 +164,9 @@ class Torch(Interface):
         from shampoo_ref.adapters import torch as adapter
 
         self.params = {name: param.requires_grad_() for name, param in params.items()}
-        self.optimizer = getattr(adapter, algorithm)(list(self.params.items()), **options)
+        self.optimizer = adapter.from_method(method_of(algorithm))(
+            list(self.params.items()), **options
+        )
 
     def take(self, grads):
         for name, param in self.params.items():
@@ -169,7 +202,7 @@ class Jax(Interface):
 
         options = {"learning_rate" if name == "lr" else name: x for name, x in options.items()}
         options |= zip(("b1", "b2"), options.pop("betas", ()), strict=False)
-        self.optimizer = getattr(adapter, function_name(algorithm))(**options)
+        self.optimizer = adapter.from_method(method_of(algorithm))(**options)
         self.params, self.state = params, self.optimizer.init(params)
         self.update = self.optimizer.update
 
@@ -186,6 +219,23 @@ class Jax(Interface):
     def restore(self, saved):
         with self.scope():
             self.state = self.optimizer.restore(saved, self.params)
+
+    def fork(self, saved):
+        with self.scope():
+            return Core.fork(self, saved)
+
+    def read_raw(self, name, entry):
+        import jax
+
+        with self.scope():
+            return jax.jit(lambda x: self.optimizer.read(x, self.params, name, entry))(self.state)
+
+    def metrics(self):
+        import jax
+
+        with self.scope():
+            found = jax.jit(self.optimizer.metrics)(self.state, self.params)
+        return {key: float(value) for key, value in found.items() if not np.isnan(value)}
 
 
 class JaxJit(Jax):

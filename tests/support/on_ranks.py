@@ -4,6 +4,7 @@ import functools
 from contextlib import nullcontext
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -17,7 +18,8 @@ from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.torch.backend import TorchBackend
 from shampoo_ref.adapters.torch.distributed.tensors import local, whole
 from shampoo_ref.backend import Backend
-from tests.support.interfaces import contents, supported
+from tests.support.interfaces import contents, method_of, supported
+from tests.support.research import example
 
 # Well conditioned, since the ranks sum their gradients in another order than one process does.
 OPTIONS = {"lr": 0.05, "eps": 1e-3, "delta": 1e-2, "block_size": 4, "weight_decay": 0.1}
@@ -51,7 +53,9 @@ class Job:
                 fully_shard(self.model, mesh=grid["data"])
                 self.rank, self.size = grid["data"].get_local_rank(), 2
         options = supported(algorithm, **(OPTIONS | {"refresh_every": 2} | options))
-        self.optimizer = getattr(adapter, algorithm)(self.model.named_parameters(), **options)
+        self.optimizer = adapter.from_method(method_of(algorithm))(
+            self.model.named_parameters(), **options
+        )
         if layout == "divided":
             self.optimizer.distribute()
 
@@ -74,6 +78,13 @@ class Job:
 def train(layout, algorithm, steps=5):
     options = {"block_size": 3} if algorithm == "SOAP" else {}
     return Job(layout, algorithm, **options).train(range(steps)).values()
+
+
+def train_example(layout, name):
+    """The parameters, an entry of the state, and the metrics."""
+    job = Job(layout, example(name), log_metrics=True).train(range(6))
+    metrics = {key: np.array(value) for key, value in job.optimizer.metrics().items()}
+    return job.values() | metrics | {"M": job.optimizer.read("0.weight", "momentum").numpy()}
 
 
 def save(layout, folder):

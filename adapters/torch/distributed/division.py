@@ -16,7 +16,7 @@ from shampoo_ref.adapters.torch.distributed.team import Team
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime.balance import divide, flops
 from shampoo_ref.runtime.layout import Slot
-from shampoo_ref.runtime.state import ParameterState, templates
+from shampoo_ref.runtime.state import ParameterState
 from shampoo_ref.runtime.tiling import Tiling
 
 
@@ -111,18 +111,16 @@ class Divisions:
                 division.shares = shares
         return found
 
-    def gather_state(
-        self, param: Tensor, method: Method, slot: Slot, held: ParameterState, to: str
-    ) -> ParameterState:
+    def gather_state(self, param: Tensor, held: ParameterState, to: str) -> ParameterState:
         """All of a parameter's state, `to` every "host", to the "first" rank's, or to "shards"."""
         if param not in self.by_param:
             return held
         team, shares = self.by_param[param].team, self.by_param[param].shares
         receivers = range(1 if to == "first" else team.size)
         regions: tuple[dict[str, Tensor], ...] = tuple({} for _ in held.regions)
-        for number, entries in enumerate(templates(method, slot)):
-            for name, template in entries.items():
-                mine, shape = held.regions[number][name].to(param.device), template.shape[1:]
+        for number, entries in enumerate(held.regions):
+            for name in sorted(entries):
+                mine, shape = entries[name].to(param.device), entries[name].shape[1:]
                 parts = [[mine] * (rank in receivers) for rank in range(team.size)]
                 each = math.prod(shape) * (team.rank in receivers)
                 sizes = [len(share[number]) * each for share in shares]

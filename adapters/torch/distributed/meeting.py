@@ -16,7 +16,15 @@ import torch.distributed as dist
 PATIENCE = 120.0  # Seconds.
 _DURING_WORK = 24 * 3600.0  # Once all have come, one may take long over a large block.
 
-_CALLS = ("step", "state_dict", "load_state_dict", "checkpoint or save", "consolidate_state_dict")
+_CALLS = (
+    "step",
+    "state_dict",
+    "load_state_dict",
+    "checkpoint or save",
+    "consolidate_state_dict",
+    "read",
+    "metrics",
+)
 _ADVICE = (
     "Once blocks are divided, every rank must make the same calls, so DDP.join() with uneven "
     "inputs cannot work. Where only rank 0 saves, call consolidate_state_dict() on every rank "

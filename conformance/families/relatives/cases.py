@@ -92,6 +92,11 @@ def _muon(d: Drafter) -> Iterator[Draft]:
     yield d.trajectory("small", "The step does not depend on the scale.", gradients=small)
     yield d.trajectory("wide", "More columns than rows.", (2, 5))
     yield wide.trajectory("exact", "The polar factor itself.", _SHAPE, iterations="exact")
+    about, quintics = (
+        "A set for each iteration, the last a cubic.",
+        [[4, -6.5, 3.0], [1.5, -0.5, 0]],
+    )
+    yield d.trajectory("coefficients", about, (6, 3), iterations=2, coefficients=quintics)
     about = "Null directions stay null."
     yield wide.trajectory("exact_rank_one", about, gradients=[_RANK_ONE] * 2, iterations="exact")
     about = "Plain momentum, four steps, and AdamW's scale."

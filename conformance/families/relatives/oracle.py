@@ -157,8 +157,8 @@ def _muon(ar: Arithmetic, block: Block, options: dict[str, Any]) -> Exact:
         x = x * length
     else:
         x = x * length
-        a, b, c = (ar.option(value) for value in (3.4445, -4.775, 2.0315))
-        for _ in range(iterations):
+        given = options.get("coefficients") or list(map(ar.option, (3.4445, -4.775, 2.0315)))
+        for a, b, c in given if isinstance(given[0], list) else [given] * iterations:
             gram = ar.matmul(x, x.T)
             cubic = ar.matmul(gram, x)
             x = ar.stored(x * a + cubic * b + ar.matmul(gram, cubic) * c)

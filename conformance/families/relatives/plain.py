@@ -159,9 +159,10 @@ class PlainRelatives(PlainPort):
             left, values, right = np.linalg.svd(x, full_matrices=False)
             x = (left * (values**2 > self.floor * self.norm(x) ** 2)) @ right * self.norm(x)
         else:
-            for _ in range(iterations):
+            given = self.options.get("coefficients", [3.4445, -4.775, 2.0315])
+            for a, b, c in given if isinstance(given[0], list) else [given] * iterations:
                 gram = x @ x.T
-                x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+                x = a * x + (b * gram + c * gram @ gram) @ x
         return self.gain(*x.shape) * x.reshape(grad.shape)
 
     def unit(self, matrix: Floats) -> Floats:

@@ -180,7 +180,8 @@ class Block:
                 ar.rules.add("rank_rule")
             x = ar.matmul(left * kept * length, right)
         else:
-            x = ar.quintic(x, o["iterations"])
+            given = o["coefficients"]
+            x = ar.quintic(x, given if isinstance(given[0], list) else [given] * o["iterations"])
         m, n = x.shape
         squares = {
             "rows": max(1, m / n),

@@ -16,7 +16,6 @@ from shampoo_ref.conformance.model import (
     Rule,
 )
 
-QUINTIC = 3.4445, -4.775, 2.0315
 _BFLOAT16_ROUNDING = 2.0**-8
 
 
@@ -72,10 +71,10 @@ class Accurate:
     def times(self, factor: Floats, matrix: Floats) -> Floats:
         return np.asarray(factor.T @ (factor @ matrix))
 
-    def quintic(self, matrix: Floats, iterations: int) -> Floats:
+    def quintic(self, matrix: Floats, steps: list[list[float]]) -> Floats:
         """Muon's iteration, which acts on each singular value alone."""
-        (a, b, c), (left, values, right) = QUINTIC, np.linalg.svd(matrix, full_matrices=False)
-        for _ in range(iterations):
+        left, values, right = np.linalg.svd(matrix, full_matrices=False)
+        for a, b, c in steps:
             values = a * values + b * values**3 + c * values**5
         return np.asarray(left * values @ right)
 
@@ -118,16 +117,16 @@ class PerturbedGram(Accurate):
     def times(self, factor: Floats, matrix: Floats) -> Floats:
         return self.matmul(factor, matrix)
 
-    def quintic(self, matrix: Floats, iterations: int) -> Floats:
+    def quintic(self, matrix: Floats, steps: list[list[float]]) -> Floats:
         """In bfloat16, a product is summed in float32, and then rounded like any other result."""
 
         def rounded(array: Floats) -> Floats:
             u = _BFLOAT16_ROUNDING if self.profile == "bfloat16" else self.u
             return np.asarray(array + self._noise(array, u))
 
-        (a, b, c), tall = map(self.option, QUINTIC), len(matrix) > matrix.shape[1]
+        tall = len(matrix) > matrix.shape[1]
         x = rounded(matrix.T if tall else matrix) * rounded(np.ones(1))  # The norm is rounded too.
-        for _ in range(iterations):
+        for a, b, c in steps:
             gram = rounded(self.matmul(x, x.T))
             polynomial = rounded(rounded(b * gram) + rounded(c * self.matmul(gram, gram)))
             x = rounded(rounded(a * x) + rounded(self.matmul(polynomial, x)))

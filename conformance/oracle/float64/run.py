@@ -12,7 +12,7 @@ from shampoo_ref.conformance.oracle.run import block_indices
 _DEFAULTS = {
     **{"lr": 1e-3, "weight_decay": 0, "betas": [0.95, 0.95], "eps": 1e-12, "delta": 0},
     **{"max_dim": 4096, "refresh_every": 1, "graft_eps": 1e-8, "iterations": 5, "scale": "rows"},
-    **{"relative_ridge": 0, "graft_gain": 1},
+    **{"relative_ridge": 0, "graft_gain": 1, "coefficients": [3.4445, -4.775, 2.0315]},
     **dict.fromkeys(["p", "q", "exponents", "start_step", "graft", "graft_beta", "factor_beta"]),
     **dict.fromkeys(["batch_axes", "merge", "block_size", "on_nonfinite"]),
     **dict.fromkeys(["nesterov", "bias_correction", "diagonal"], False),

@@ -1,7 +1,9 @@
 """SOAP's bases. A solver is free to choose within a null space, and signs, so both are pinned."""
 
 from shampoo_ref.algorithms.relatives.floor import noise_floor
-from shampoo_ref.variants import Array, Step, normalize
+from shampoo_ref.algorithms.step import Step
+from shampoo_ref.backend import Array
+from shampoo_ref.linalg.roots import normalize
 
 
 def eigenbasis(step: Step, factor: Array) -> Array:

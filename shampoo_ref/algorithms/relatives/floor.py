@@ -1,6 +1,6 @@
 """The level below which the relatives treat a quantity as rounding noise."""
 
-from shampoo_ref.variants import Step
+from shampoo_ref.algorithms.step import Step
 
 
 def noise_floor(step: Step) -> float:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from shampoo_ref.algorithms.relatives import polar
 from shampoo_ref.variants import (
@@ -13,11 +13,17 @@ from shampoo_ref.variants import (
     Cost,
     Entries,
     MixedMethod,
+    Rule,
     Shape,
     Step,
+    number,
     one_of,
     option,
+    sequence_of,
 )
+
+_JORDANS = (3.4445, -4.775, 2.0315)
+_QUINTIC = Rule("three finite numbers", sequence_of(number("finite", math.isfinite), 3).accepts)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +39,11 @@ class Muon(MixedMethod):
     iterations: int | Literal["exact"] = option(
         5, COUNT | one_of("exact"), "The number of quintic steps towards the polar factor."
     )
+    coefficients: polar.Quintic | tuple[polar.Quintic, ...] = option(
+        _JORDANS,
+        _QUINTIC | sequence_of(_QUINTIC),
+        "(a, b, c) in X ← aX + b(XXᵀ)X + c(XXᵀ)²X: one set, or one for each iteration.",
+    )
     scale: Literal["rows", "columns", "adamw"] | None = option(
         "rows",
         one_of("rows", "columns", "adamw", None),
@@ -42,6 +53,20 @@ class Muon(MixedMethod):
 
     # Whether to take a tensor as its first axis against the rest, unasked, as other Muons do.
     folds_tensors: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.coefficients[0], tuple) and len(self.coefficients) != self.iterations:
+            raise ValueError(
+                f"coefficients has {len(self.coefficients)} sets, but iterations is "
+                f"{self.iterations!r}. Give one set, or one for each iteration"
+            )
+
+    @property
+    def quintics(self) -> Any:
+        """Each iteration's coefficients."""
+        given = self.coefficients
+        return given if isinstance(given[0], tuple) else (given,) * int(self.iterations)
 
     def refreshes(self, k: Array) -> Array:
         """Nothing is kept from one step to the next but M."""
@@ -76,12 +101,13 @@ class Muon(MixedMethod):
         if self.iterations == "exact":
             direction = polar.exact(step, matrices, self.gain(rows, columns))
         else:
-            direction = polar.quintic(step, matrices, self.gain(rows, columns), self.iterations)
+            direction = polar.quintic(step, matrices, self.gain(rows, columns), self.quintics)
         return {"direction": step.xp.reshape(direction, step.grad.shape)}
 
     def _ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
-        """The quintic keeps every singular value below 2. An SVD could fail, so it has no bound."""
-        direction = math.inf if self.iterations == "exact" else 2.0 * math.prod(shape)
+        """The usual quintic keeps every singular value below 2. Another, or an SVD, could fail."""
+        is_usual = self.iterations != "exact" and self.coefficients == _JORDANS
+        direction = 2.0 * math.prod(shape) if is_usual else math.inf
         return norms["momentum"] + norms["grad"] + direction, direction
 
     def gain(self, m: int, n: int) -> float:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
+from shampoo_ref.algorithms.refreshing import INTERVAL, Interval, interval_at
 from shampoo_ref.algorithms.relatives.bases import eigenbasis, improve_basis, permute
 from shampoo_ref.algorithms.relatives.floor import noise_floor
 from shampoo_ref.variants import (
@@ -34,8 +35,8 @@ class SOAP(MixedMethod):
     The first step only builds the bases. Vectors are not rotated.
     """
 
-    refresh_every: int = option(
-        10, COUNT, "F: improve the bases by one QR iteration after every F steps."
+    refresh_every: Interval = option(
+        10, INTERVAL, "F: improve the bases by one QR iteration after every F steps."
     )
     factor_beta: float | None = option(
         None, DECAY | NONE, "The decay of the factors. By default β.", traceable=True
@@ -59,7 +60,7 @@ class SOAP(MixedMethod):
         ]
 
     def refreshes(self, k: Array) -> Array:
-        return (k - 1) % self.refresh_every == 0
+        return (k - 1) % interval_at(self.refresh_every, k) == 0
 
     def init(self, step: Step) -> Entries:
         state = {"momentum": step.zeros(*step.shape), "squares": step.zeros(*step.shape)}
