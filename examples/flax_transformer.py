@@ -7,7 +7,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from shampoo_ref.adapters.jax import adamw_shampoo, mixed
+from shampoo_ref.adapters.jax import recommended
 
 CONTEXT, WIDTH = 32, 32
 
@@ -43,20 +43,8 @@ def main(steps: int = 150) -> list[float]:
     text = np.frombuffer("".join(topics.values()).encode("ascii", "ignore"), np.uint8)
     windows = np.lib.stride_tricks.sliding_window_view(text.astype(np.int32), CONTEXT + 1)
     model = Transformer(nnx.Rngs(0))
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 0.02, steps // 10, steps)
-    transformation = mixed(
-        adamw_shampoo(
-            schedule,
-            b1=0.8,
-            exponents=0.5,
-            graft="adam",
-            bias_correction=True,
-            refresh_every=10,
-            merge=WIDTH,  # Attention kernels have an axis of heads. This makes them matrices.
-        ),
-        adamw_shampoo(schedule, b1=0.8, diagonal=True),
-    )
-    optimizer = nnx.Optimizer(model, transformation, wrt=nnx.Param)
+    schedule = optax.warmup_cosine_decay_schedule(0.0, 0.01, steps // 10, steps)
+    optimizer = nnx.Optimizer(model, recommended(schedule), wrt=nnx.Param)
 
     batches = np.random.default_rng(0).integers(len(windows), size=(steps, 16))
     losses = [float(train_step(model, optimizer, windows[batch])) for batch in batches]

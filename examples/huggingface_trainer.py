@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
+from shampoo_ref.adapters.torch import recommended
 
 MODEL = "distilbert/distilgpt2"
 STEPS, SAVE_AT = 3, 2
@@ -18,17 +18,8 @@ def make_trainer(folder: Path) -> Trainer:
     tokens = AutoTokenizer.from_pretrained(MODEL)(topics["specialnames"], verbose=False).input_ids
     windows = [{"input_ids": ids, "labels": ids} for ids in torch.tensor(tokens).unfold(0, 64, 64)]
     model = AutoModelForCausalLM.from_pretrained(MODEL)
-    optimizer = AdamWShampoo(
-        mixed_groups(model),
-        lr=1e-4,
-        betas=(0.8, 0.95),
-        exponents=0.5,
-        graft="adam",
-        bias_correction=True,
-        refresh_every=10,
-        block_size=128,  # Small enough for a CPU.
-        start_step=2,  # Without it, each of the first 10 steps computes roots.
-    )
+    # Small blocks suit a CPU. Without start_step, each of the first 10 steps computes roots.
+    optimizer = recommended(model, lr=5e-5, block_size=128, start_step=2)
     arguments = TrainingArguments(
         folder, max_steps=STEPS, save_steps=SAVE_AT, per_device_train_batch_size=4, report_to="none"
     )

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
+from shampoo_ref.adapters.torch import recommended
 
 
 class Classifier(lightning.LightningModule):
@@ -24,15 +24,7 @@ class Classifier(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return AdamWShampoo(
-            mixed_groups(self),
-            lr=0.02,
-            betas=(0.8, 0.95),
-            exponents=0.5,
-            graft="adam",
-            bias_correction=True,
-            refresh_every=10,
-        )
+        return recommended(self, lr=0.01)
 
 
 def fit(epochs: int, resume_from: Path | None = None) -> lightning.Trainer:

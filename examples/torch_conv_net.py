@@ -4,7 +4,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
+from shampoo_ref.adapters.torch import recommended
 
 
 def main(steps: int = 100) -> float:
@@ -15,17 +15,7 @@ def main(steps: int = 100) -> float:
         *(nn.Conv2d(1, 8, 3), nn.GELU(), nn.Conv2d(8, 16, 3, stride=2), nn.GELU()),
         *(nn.Flatten(), nn.Linear(64, 10)),
     )
-    optimizer = AdamWShampoo(
-        mixed_groups(model, weight_decay=0.0),
-        lr=0.02,
-        betas=(0.8, 0.95),
-        weight_decay=0.1,
-        exponents=0.5,
-        graft="adam",
-        bias_correction=True,
-        refresh_every=10,
-        merge="first",  # Each kernel becomes a matrix: its output channels against the rest.
-    )
+    optimizer = recommended(model, lr=0.01, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)
     print(optimizer.summary())
 

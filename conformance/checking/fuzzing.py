@@ -53,10 +53,12 @@ def _smaller(recipe: Recipe, failure: Trial) -> Iterator[Recipe]:
     shape, options = recipe.shape, recipe.options
 
     def changed(shape: tuple[int, ...], options: dict[str, object]) -> Recipe:
-        # A list of exponents has one for each merged axis, which a change could make wrong.
-        listed = isinstance(options.get("exponents"), list)
-        options = options | {"exponents": EACH_AXIS} if listed else options
-        return replace(recipe, shape=shape, options=effective(options, shape, recipe.profile))
+        # Such a list has one entry for each merged axis, which a change could make wrong.
+        listed = [n for n in ("exponents", "block_size") if isinstance(options.get(n), list)]
+        options = options | dict.fromkeys(listed, EACH_AXIS)
+        return replace(
+            recipe, shape=shape, options=effective(recipe.algorithm, options, shape, recipe.profile)
+        )
 
     if (first := failure.result.step or recipe.steps // 2 or 1) < recipe.steps:
         yield replace(recipe, steps=first)

@@ -60,7 +60,7 @@ def known_causes(trials: Sequence[Trial], claims: Capabilities) -> list[Cause]:
 
 def fitted_momentum(trial: Trial, claims: Capabilities) -> Iterator[Cause]:
     """The θ that comes nearest to this answer, as a constant, a multiple and an offset."""
-    betas = trial.vector.case.options.get("betas")
+    betas: Any = trial.vector.case.options.get("betas")
     if not (isinstance(betas, list) and betas[0] and trial.is_small):
         return
 

@@ -140,7 +140,7 @@ def _schedule(options: dict[str, Option], steps: int) -> dict[str, list[Option]]
     """Dyadic multiples of the first values, so that float32 holds them."""
     multiples = [1 - (k % 4) / 8 for k in range(steps)]
     return {
-        name: [np.multiply(multiple, options[name]).tolist() for multiple in multiples]
+        name: [(multiple * np.array(options[name])).tolist() for multiple in multiples]
         for name in ("lr", "weight_decay", "betas")
         if name in options
     }

@@ -205,7 +205,7 @@ class PlainPort(Port):
         return float(self.options.get("graft_beta", self.options.get("betas", [0.999])[-1]))
 
     def grafted(self, method: str, grad: Floats, signal: Floats) -> Floats:
-        signal = self.options.get("graft_gain", 1) * signal
+        signal = float(self.options.get("graft_gain", 1)) * signal
         if method == "sgd":
             return signal
         keep, weight = (1, 1) if method == "adagrad" else (self.graft_beta(), 1 - self.graft_beta())

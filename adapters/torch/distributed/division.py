@@ -25,7 +25,7 @@ class Division:
 
     def __init__(self, team: Team, param: Any, tiling: Tiling) -> None:
         self.team, self.tiling = team, tiling
-        self.shards = [tuple(map(range, tiling.merged))] * team.size
+        self.shards: list[routes.Shard] = [tuple(map(range, tiling.merged))] * team.size
         self.replicas: list[Any] = list(range(team.size))  # Equal ones make one whole parameter.
         if tensors.is_sharded(param):
             grid, where = np.asarray(param.device_mesh.mesh), tensors.placements(param)

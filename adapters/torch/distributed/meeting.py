@@ -81,7 +81,8 @@ class Meeting:
 
     def _reduce(self, values: torch.Tensor, seconds: float) -> torch.Tensor:
         options = dist.AllreduceOptions()
-        options.reduceOp, options.timeout = dist.ReduceOp.MAX, datetime.timedelta(seconds=seconds)
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
+        options.timeout = datetime.timedelta(seconds=seconds)
         for team in self.teams:
             self._group(team).allreduce([values], options).wait()
         return values

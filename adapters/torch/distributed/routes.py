@@ -58,7 +58,7 @@ def parts_between(boxes: Sequence[tuple[int, Region]], shard: Shard) -> list[Par
     parts = []
     for number, (_, box) in enumerate(boxes):
         cuts = [
-            slice(bisect.bisect_left(held, cut.start), bisect.bisect_left(held, cut.stop))  # type: ignore[arg-type]
+            slice(bisect.bisect_left(held, cut.start), bisect.bisect_left(held, cut.stop))
             for held, cut in zip(shard, box.slices, strict=True)
         ]
         if all(cut.start < cut.stop for cut in cuts):

@@ -114,7 +114,7 @@ def _signal(ar: Arithmetic, block: Block, o: SimpleNamespace) -> Exact:
 
 def _grafted(ar: Arithmetic, block: Block, o: SimpleNamespace, method: str, signal: Exact) -> Exact:
     """Update V, and form D."""
-    signal = signal * o.graft_gain
+    signal = exact(signal * o.graft_gain)
     if method == "sgd":
         return signal
     old, new = block.state.get("squares", zeros(*signal.shape)), block.grad * block.grad
