@@ -12,7 +12,7 @@ const DEFAULTS = {
   lr: 0.001, weight_decay: 0, betas: [0.95, 0.95], eps: 1e-12, p: null, q: null, delta: 0,
   exponents: null, merge: null, block_size: null, max_dim: 4096, nesterov: false,
   bias_correction: false, refresh_every: 1, start_step: null, graft: null, graft_eps: 1e-8,
-  graft_beta: null, diagonal: false,
+  graft_beta: null, diagonal: false, batch_axes: [], relative_ridge: 0, graft_gain: 1,
 };
 
 export function gramUpdate(factor, g, axis, a, b) {
@@ -56,6 +56,7 @@ function signal(s, g, k, o) {
 
 /** Updates V, and returns the grafted method's direction D. */
 function graftDirection(method, s, g, n, k, o) {
+  n = scale(o.graft_gain, n);
   if (method === "sgd") return n;
   const [a, b] = method === "adagrad" ? [1, 1] : [o.graft_beta, 1 - o.graft_beta];
   s.squares = mix(a, s.squares ?? zeros(g.shape), b, map(g, (x) => x * x));
@@ -73,7 +74,7 @@ function precondition(s, g, n, k, o, a, b) {
     let root = s[`root${i}`] ?? empty;
     if (refreshes(k, o)) {
       const corrected = o.bias_correction ? scale(1 / (1 - a ** k), factor) : factor;
-      root = inverseRoot(corrected, exponent, o.eps);
+      root = inverseRoot(corrected, exponent, Math.max(o.eps, o.relative_ridge * norm(corrected)));
     }
     if (o.refresh_every > 1 || o.start_step !== null) s[`root${i}`] = root;
     n = modeProduct(n, root, i);
@@ -88,7 +89,7 @@ function shortest(s, n, k, o, a) {
     if (exponent === 0) return least;
     const { shape, data } = s[`factor${i}`];
     const trace = sum(shape.length === 1 ? data : data.filter((_, j) => j % (shape[0] + 1) === 0));
-    return least * (trace / correction + o.eps) ** -exponent;
+    return least * ((1 + o.relative_ridge) * trace / correction + o.eps) ** -exponent;
   }, norm(n));
 }
 

@@ -10,7 +10,7 @@ const PRIMITIVES = {
   mode_product: (x, o) => modeProduct(x.tensor, x.matrix, o.axis),
 };
 
-const COMMON = ["lr", "weight_decay", "merge", "block_size", "on_nonfinite"];
+const COMMON = ["lr", "weight_decay", "batch_axes", "merge", "block_size", "block_size_per_axis", "on_nonfinite"];
 
 const capabilities = {
   name: "example port",

@@ -75,7 +75,8 @@ def assign(leaves: Sequence[Leaf], overrides: Overrides, in_order: bool) -> dict
         roles[leaf.name] = (
             role if role.given else role._replace(batch_axes=tuple(range(depth)) or None)
         )
-        is_layer = leaf.layer in ("matrix", "output") or (not leaf.layer and own in _KERNELS)
+        is_kernel = not leaf.layer and own in _KERNELS and leaf.name != "w"  # Haiku's has an owner.
+        is_layer = is_kernel or leaf.layer in ("matrix", "output")
         if is_layer and len(leaf.shape) == 2 and not depth and role.kind != "embedding":
             linear[leaf.name] = leaf.shape if _outputs_axis(leaf) == "last" else leaf.shape[::-1]
     if not any(role.kind == "output" for role in roles.values()):

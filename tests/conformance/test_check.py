@@ -128,7 +128,7 @@ def test_asking_for_what_cannot_run_fails(backend, capsys):
 
 
 def test_a_fault_in_the_core_fails_and_is_diagnosed(monkeypatch, capsys):
-    monkeypatch.setattr(roots, "ridge", lambda backend, norm, eps: 2 * eps)
+    monkeypatch.setattr(roots, "ridge", lambda backend, norm, eps, relative: 2 * eps)
     assert main(["check", "--backend", "numpy", *ONE_CASE]) == 1
     assert "It matches ε added twice" in capsys.readouterr().out
 

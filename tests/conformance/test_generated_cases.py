@@ -58,7 +58,8 @@ def test_any_two_independent_settings_meet():
         "profile": ["float64", "mixed", "float32"],
     }
     rows = [
-        recipe.options | {"order": len(recipe.shape), "profile": recipe.profile}
+        {name: x for name, x in recipe.options.items() if not isinstance(x, list)}
+        | {"order": len(recipe.shape), "profile": recipe.profile}
         for recipe in RECIPES
         if (recipe.algorithm, recipe.kind) == ("adamw_shampoo", "pairwise")
     ]

@@ -115,7 +115,8 @@ def test_odd_shapes_give_the_exact_update(interface, algorithm, shape):
     if algorithm == "FullMatrixAdaGrad" and shape == (64, 8):
         shape = (16, 2)  # The oracle would need a quarter of an hour for 512 entries.
     gradients = draw({"w": shape}, 2)
-    run = interface(algorithm, {"w": np.zeros(shape)}, lr=1.0).step(*gradients)
+    folded = {"merge": "first"} if algorithm == "Muon" else {}
+    run = interface(algorithm, {"w": np.zeros(shape)}, lr=1.0, **folded).step(*gradients)
     assert run.values()["w"].shape == shape
     assert_exact(run, algorithm, gradients)
 

@@ -54,7 +54,7 @@ def test_optax_says_how_it_spells_lr():
 def test_every_option_has_one_name_and_default_and_shows_in_help(algorithm):
     def defaults(factory):
         found = inspect.signature(factory).parameters
-        skipped = ("params", "lr", "betas", "learning_rate", "b1", "b2")
+        skipped = ("params", "lr", "betas", "learning_rate", "b1", "b2", "mask", "per_leaf")
         return {name: repr(found[name].default) for name in found if name not in skipped}
 
     pure = getattr(sr, function_name(algorithm))

@@ -127,7 +127,7 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["AdamWShampoo", "Shampoo", "SOAP", "KLShampoo", "Muon"])
 def test_a_step_between_refreshes_reads_back_once(name, options, layers, monkeypatch):
     """Any other copy to the host raises on the meta device."""
-    shapes = [(6, 4), (4,), (3, 2, 2)] * layers
+    shapes = [(6, 4), (4,), (3, 4) if name == "Muon" else (3, 2, 2)] * layers
     params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
     groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.5}]
     optimizer = getattr(adapter, name)(groups, **supported(name, **options))

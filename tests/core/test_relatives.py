@@ -1,6 +1,7 @@
 """SOAP, KL-Shampoo and Muon against closed forms, and against peers that have them."""
 
 import math
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 
 import shampoo_ref as sr
 from benchmarks import relatives as benchmark
+from benchmarks.runners import on_numpy
+from shampoo_ref.adapters import numpy as numpy_adapter
 from shampoo_ref.adapters.torch import SOAP, KLShampoo, Muon, mixed_groups
 
 LR, BETAS = 0.5, (0.75, 0.875)  # Meta holds its options in float32.
@@ -65,7 +68,7 @@ def test_muon_applies_the_quintic_to_the_singular_values(shape):
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     expected = -LR * math.sqrt(max(1, len(matrix) / len(matrix.T))) * (left * values) @ right
-    assert_close(updates(Muon, [grad]), [expected.reshape(shape)], 1e-12)
+    assert_close(updates(Muon, [grad], merge="first"), [expected.reshape(shape)], 1e-12)
 
 
 @pytest.mark.parametrize("iterations", [5, "exact"])
@@ -207,6 +210,9 @@ def test_kl_shampoo_matches_meta(meta):
 def test_the_benchmark_refuses_a_peer_that_computes_something_else():
     ours, peer = benchmark.ours("SOAP", "float64"), benchmark.peers("SOAP", "float64")
     benchmark.verify("SOAP", {"NumPy": ours["NumPy"]} | peer, "float64")
-    other = {"NumPy": ours["NumPy"], "other": benchmark.ours("Muon", "float64")["NumPy"]}
+    other = {
+        "NumPy": ours["NumPy"],
+        "other": benchmark.Contender(partial(on_numpy, numpy_adapter.Shampoo)),
+    }
     with pytest.raises(SystemExit, match="other's SOAP differs from ours"):
         benchmark.verify("SOAP", other, "float64")

@@ -70,6 +70,7 @@ def test_the_screen_never_vouches_for_a_step_that_staging_refuses(algorithm, mon
     monkeypatch.setattr(screen, "vouches", lambda *a: verdicts.append(real(*a)) or verdicts[-1])
     for seed in range(150):
         options, widest = random_options(rng, algorithm), rng.choice([3, 20, 37])
+        options |= {"merge": "first"} if algorithm == "Muon" else {}
         gradients = [
             {
                 name: grad * np.float32(10 ** rng.uniform(-widest, widest))

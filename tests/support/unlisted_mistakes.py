@@ -16,7 +16,9 @@ class Modest:
 
     def capabilities(self):
         claims = {"tiers": ["trajectory"], "rules": [], "profiles": [self.profile]}
-        names = ["soap", "muon"] if isinstance(self, PlainRelatives) else ["adamw_shampoo"]
+        names = ["adamw_shampoo"]
+        if isinstance(self, PlainRelatives):  # Its SOAP has the rank rule's shift.
+            names, claims["rules"] = ["soap", "muon"], ["rank_rule"]
         return replace(super().capabilities(), algorithms=dict.fromkeys(names), **claims)
 
 
@@ -70,7 +72,8 @@ class StateSharedByShape(Modest, PlainShampoo):
         return super().answer(case, profile)
 
     def first_state(self, given, block):
-        return {} if "block_size" in self.options else self.shared.setdefault(block.shape, {})
+        is_cut = self.options.keys() & {"block_size", "batch_axes"}
+        return {} if is_cut else self.shared.setdefault(block.shape, {})
 
 
 class DecayReadOnce(Modest, PlainShampoo):
