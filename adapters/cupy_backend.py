@@ -16,9 +16,18 @@ class CuPyBackend(Backend):
     def on_device(self, device: Any) -> Any:
         return device  # CuPy runs every kernel on the current device.
 
-    def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        with cupyx.errstate(linalg="raise"):  # CuPy ignores the solver's status by default.
-            return super().eigh(matrices)
+    def scope(self) -> Any:
+        return cupyx.errstate(linalg="raise")  # CuPy ignores its solvers' status by default.
+
+    def eigh_by_library(self, matrices: Array) -> Any:
+        """CuPy sends any stack to Jacobi's method, and only a lone matrix to `syevd`."""
+        if matrices.shape[1] <= gpu.MOST_FOR_JACOBI:
+            return super().eigh_by_library(matrices)
+        values, vectors = zip(*map(cupy.linalg.eigh, matrices), strict=True)
+        return cupy.stack(values), cupy.stack(vectors)
+
+    def find_device(self, wanted: Any = None) -> Any:
+        return wanted if isinstance(wanted, cupy.cuda.Device) else cupy.cuda.Device(wanted)
 
     def read(self, scalars: Sequence[Array]) -> list[float]:
         return list(cupy.stack(scalars).tolist()) if scalars else []
@@ -48,7 +57,7 @@ class CuPyBackend(Backend):
     def eigh_cost(self, matrices: Array) -> float:
         digits = matrices.device.compute_capability  # Such as "90".
         capability = f"{digits[:-1]}.{digits[-1]}"
-        return gpu.eigh_cost(capability, 8 * matrices.itemsize, matrices.shape[1])
+        return gpu.eigh_cost(capability, 8 * matrices.itemsize, matrices.shape[1], is_batched=False)
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:
         return gpu.STACK_ENTRIES

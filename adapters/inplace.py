@@ -11,6 +11,7 @@ from shampoo_ref.runtime import foreign, guards, metrics, reading
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture
 from shampoo_ref.runtime.fork import Fork, fork
 from shampoo_ref.runtime.model import InPlaceModel
+from shampoo_ref.runtime.placement import state_devices
 from shampoo_ref.runtime.pure import start
 from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.run_step import take_step
@@ -75,8 +76,7 @@ class InPlaceOptimizer(Generic[P]):
     def restore(self, saved: Checkpoint, strict: bool = True) -> Fork | None:
         """Without `strict`, fork a run that had other options, and report what was kept."""
         saved, report = (saved, None) if strict else fork([self.method], self.state.slots, saved)
-        devices = [self.backend.device(param) for param in self.params.values()]
-        self.state = restore(self.backend, [self.method], self.state.slots, devices, saved)
+        self.state = restore(self.backend, [self.method], self.state.slots, self._devices(), saved)
         return report
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -87,12 +87,15 @@ class InPlaceOptimizer(Generic[P]):
 
     def read(self, name: str, entry: str) -> Any:
         """A copy of an entry of the named parameter's state, in its shape or else by block."""
-        device = self.backend.device(self.params[name]) if name in self.params else None
+        device = dict(zip(self.params, self._devices(), strict=True)).get(name)
         return reading.read(self.backend, [self.method], self.state, name, entry, device)
 
     def metrics(self) -> dict[str, float]:
         """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
-        return metrics.read(self.state.logbook, self.state.slots, self.state.steps)
+        return metrics.read([self.method], self.state.logbook, self.state.slots, self.state.steps)
+
+    def _devices(self) -> list[Any]:
+        return state_devices(self.backend, [self.method], self.state.slots, self.params.values())
 
 
 def optimizer_class(

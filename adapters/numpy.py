@@ -54,6 +54,9 @@ class NumPyBackend(Backend):
     def device(self, array: Array) -> Any:
         return "cpu"
 
+    def has_dtype(self, name: str, device: Any) -> bool:
+        return True
+
     def contiguous(self, array: Array) -> Array:
         return np.ascontiguousarray(array)
 

@@ -1,23 +1,31 @@
-"""Everything that needs a GPU, within ten minutes: `check`, the hard inputs, then the benchmark.
+"""Everything that needs a GPU, within ten minutes: the checks, the solvers, then the benchmarks.
 
 It needs no network and installs nothing. `--device cpu` rehearses it, with small shapes.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-# When the checks and the benchmark must end, in seconds. A rehearsal may have few cores.
-_DEADLINES = {"cuda": (270, 570), "cpu": (900, 1200)}
+# When the checks and each timed stage must end, in seconds. A rehearsal may have few cores.
+_DEADLINES = {"cuda": (240, 330, 490, 580), "cpu": (1800, 1900, 2000, 2100)}
 
-_TESTS = [
-    "tests/core/test_hard_inputs.py",
-    "tests/core/test_checkpoints.py",
+_PACKAGES = [
+    *("numpy", "array_api_compat", "array_api_strict", "jinja2", "mpmath", "msgspec", "rich"),
+    *("safetensors", "threadpoolctl", "torch", "jax", "optax", "flax", "scipy"),
+    *("pytest", "pytest_timeout"),
+]
+_FOR_EVERY_BACKEND = [
+    f"tests/core/test_{name}.py" for name in ("hard_inputs", "large_stacks", "solvers")
+]
+_FOR_EAGER_BACKENDS = [
+    *(f"tests/core/test_{name}.py" for name in ("checkpoints", "devices", "narrow_parameters")),
     "tests/adapters/test_torch.py",
 ]
 _DESCRIBE = (
@@ -30,70 +38,91 @@ _DESCRIBE = (
 def checks(device: str, out: Path) -> dict[str, list[str]]:
     """They are independent, and mostly wait for the host, so they run side by side."""
     commands = {}
-    for backend in _backends(device):
+    for backend in backends(device):
         check = ["-m", "shampoo_ref.conformance", "check", f"--backend={backend}"]
         commands[f"check-{backend}"] = [
             *check,
             f"--device={device}",
             f"--json={out}/{backend}.json",
         ]
-    tests = ["-m", "pytest", "-q", f"--device={device}"]
-    commands["tests-eager"] = [*tests, *_TESTS, "-k", "not Jax and not jit"]
-    commands["tests-jax"] = [*tests, _TESTS[0], "-k", "Jax or jit"]
+    tests = ["-m", "pytest", "-v", f"--device={device}"]  # Each result is logged as it comes.
+    for file in _FOR_EVERY_BACKEND:
+        commands[f"{Path(file).stem}-jax"] = [*tests, file, "-k", "Jax or jit"]
+        commands[f"{Path(file).stem}-eager"] = [*tests, file, "-k", "not Jax and not jit"]
+    commands["other-tests"] = [*tests, *_FOR_EAGER_BACKENDS, "-k", "not Jax and not jit"]
     return commands
 
 
-def benchmark(device: str, out: Path) -> list[str]:
-    command = ["-m", "benchmarks.speed", f"--device={device}", f"--json={out}/speed.json"]
-    small = ["--workloads", "matrix"] if device == "cpu" else []
-    return [*command, "--skip", "Google", "eigenvectors", "--rounds=2", *small]
+def timed(device: str, out: Path) -> dict[str, list[str]]:
+    """Each has the GPU to itself, and writes its file after every measurement."""
+    small = ["--workloads", "mlp-40"] * (device == "cpu")
+    arguments = {
+        "solvers": ["--sizes", "40"] * (device == "cpu"),
+        "speed": [
+            "--settings",
+            "1",
+            "20",
+            "--skip",
+            "Google",
+            "eigenvectors",
+            "--rounds=2",
+            *small,
+        ],
+        "dash": small,
+    }
+    return {
+        name: ["-m", f"benchmarks.{name}", f"--device={device}", f"--json={out}/{name}.json", *more]
+        for name, more in arguments.items()
+    }
 
 
-def run(commands: dict[str, list[str]], out: Path, deadline: float) -> dict[str, str]:
-    """Each command's verdict. Its output goes to a log in `out`."""
+def run(commands: dict[str, list[str]], out: Path, deadline: float) -> Iterator[tuple[str, str]]:
+    """Each command's verdict, as it ends. Its output goes to a log in `out`."""
     # JAX would otherwise reserve most of the GPU.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    processes = {}
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1"}
+    running = {}
     for name, command in commands.items():
         with (out / f"{name}.log").open("w") as log:
-            processes[name] = subprocess.Popen(
+            running[name] = subprocess.Popen(
                 [sys.executable, *command], stdout=log, stderr=log, env=environment
             )
-    verdicts = {}
-    for name, process in processes.items():
-        try:
-            status = process.wait(max(deadline - time.monotonic(), 0))
-            verdicts[name] = "failed" if status else "passed"
-        except subprocess.TimeoutExpired:
-            process.kill()
-            verdicts[name] = "out of time"
-        print(f"{name}: {verdicts[name]}", flush=True)
-    return verdicts
+    while running:
+        time.sleep(0.2)
+        for name, process in list(running.items()):
+            if (status := process.poll()) is not None or time.monotonic() > deadline:
+                running.pop(name).kill()
+                yield name, {None: "out of time", 0: "passed"}.get(status, "failed")
 
 
-def _backends(device: str) -> list[str]:
+def backends(device: str) -> list[str]:
     return ["cupy" if device == "cuda" else "numpy", "torch", "jax"]
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--out", type=Path, required=True, help="for report.json and the logs")
-    args, start = parser.parse_args(), time.monotonic()
-    probe = [sys.executable, "-c", _DESCRIBE, args.device, *_backends(args.device)]
+    args, start = parser.parse_args(argv), time.monotonic()
+    needed = dict.fromkeys([*_PACKAGES, *backends(args.device)])
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        sys.exit(f"Cannot run without these packages: {', '.join(missing)}")
+    probe = [sys.executable, "-c", _DESCRIBE, args.device, *backends(args.device)]
     described = subprocess.run(probe, capture_output=True, text=True)
     if described.returncode:
         sys.exit(f"Cannot run on {args.device}: {described.stderr.strip().splitlines()[-1]}")
     args.out.mkdir(parents=True, exist_ok=True)
-    speed = args.out / "speed.json"
-    speed.unlink(missing_ok=True)
-    checks_end, benchmark_ends = (start + seconds for seconds in _DEADLINES[args.device])
-    verdicts = run(checks(args.device, args.out), args.out, checks_end)
-    verdicts |= run({"speed": benchmark(args.device, args.out)}, args.out, benchmark_ends)
-    report: dict[str, Any] = {"version": 1, "machine": json.loads(described.stdout)}
-    report |= {"verdicts": verdicts, "seconds": round(time.monotonic() - start)}
-    report["speed"] = json.loads(speed.read_text())["cells"] if speed.exists() else []
-    (args.out / "report.json").write_text(json.dumps(report, indent=1))
+    stages = [checks(args.device, args.out)]
+    stages += [{name: command} for name, command in timed(args.device, args.out).items()]
+    verdicts = {name: "not run" for stage in stages for name in stage}
+    report = {"version": 1, "machine": json.loads(described.stdout), "verdicts": verdicts}
+    for old in args.out.glob("*.json"):
+        if old.stem in (*verdicts, *backends(args.device), "report"):
+            old.unlink()
+    for stage, seconds in zip(stages, _DEADLINES[args.device], strict=True):
+        for name, verdict in run(stage, args.out, start + seconds):
+            verdicts[name], report["seconds"] = verdict, round(time.monotonic() - start)
+            print(f"{name}: {verdict}", flush=True)
+            (args.out / "report.json").write_text(json.dumps(report, indent=1))
     return 0 if set(verdicts.values()) == {"passed"} else 1
 
 

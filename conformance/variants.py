@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shampoo_ref.algorithms.declarations import without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Shape
 from shampoo_ref.conformance.checking import tracing
 from shampoo_ref.conformance.checking.tracing import History, Inputs
 from shampoo_ref.runtime.run_stack import blame
+from shampoo_ref.runtime.state import template
 
 SHAPES = ((4,), (5, 3), (3, 2, 4))
 
@@ -41,6 +43,9 @@ def check_variant(
         raise TypeError(f"expected a method with its options, such as Muon(); got {method!r}")
     if steps < 1 or not shapes:
         raise ValueError("a check needs at least one step and one shape")
+    if not all(isinstance(shape, tuple | list) for shape in shapes):
+        raise TypeError(f"shapes must be a list of shapes, such as [(3, 2)]; got {shapes!r}")
+    method = method.with_traced({"log_metrics": False})
     runners, skipped = tracing.runners(backends)
     errors: dict[str, float] = {}
     for shape in shapes:
@@ -69,7 +74,8 @@ def _check_shape(
             "outside the entries, would freeze under jit and be lost on a resume. Draw with "
             "step.normal",
         )
-    tracing.on_numpy(method, inputs.as_float32())  # Finds a dtype that a stage has fixed.
+    # This finds a dtype that a stage has fixed, and a wrong call of `step.log`.
+    tracing.on_numpy(method.with_traced({"log_metrics": True}), inputs.as_float32())
     tolerance = _tolerance(method, inputs, reference)
 
     def compare(expected: History, found: History, problem: str) -> float:
@@ -80,6 +86,8 @@ def _check_shape(
             raise blame(method, stage, f"{problem}: {where}. {allowed}")
         return error
 
+    if any(array.dtype == np.float16 for array in template(method, inputs.shape).values()):
+        runners = without(runners, "strict")  # The Array API has no float16.
     first_block = [
         {stage: {name: array[:1] for name, array in of.items()} for stage, of in trace.items()}
         for trace in reference

@@ -12,7 +12,7 @@ from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Tree
 from shampoo_ref.recipe.roles import matching
 from shampoo_ref.runtime import guards
-from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.layout import Slot, narrow_name
 
 OPTAX_NAMES = {"lr": ("learning_rate",), "betas": ("b1", "b2")}
 
@@ -121,6 +121,8 @@ def _split(method_class: type[Method], spelled: Settings) -> tuple[Method, dict[
     """Part the options into the fixed ones, and those that are arrays or schedules."""
     refuse_unknown(method_class, spelled)
     given = dict(spelled)
+    if given.get("state_device") is not None:
+        raise ValueError("in JAX the compiler places the state, so state_device must be None")
     given["lr"] = given.pop("learning_rate")
     if "b1" in given:
         given["betas"] = given.pop("b1"), given.pop("b2")
@@ -133,6 +135,11 @@ def _split(method_class: type[Method], spelled: Settings) -> tuple[Method, dict[
                 raise TypeError(
                     f"{name} shapes the computation, so it cannot be a JAX array. With "
                     f"optax.inject_hyperparams, list it in static_args"
+                )
+            if name == "betas" and any(narrow_name(getattr(x, "dtype", None)) for x in leaves):
+                raise TypeError(
+                    "16 bits cannot hold b1 and b2. With optax.inject_hyperparams, pass "
+                    "hyperparam_dtype=jnp.float32"
                 )
             varying[name] = value
         if not is_schedule and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from shampoo_ref.adapters.jax import arguments
 from shampoo_ref.adapters.jax.groups import arrays_of
 from shampoo_ref.adapters.jax.transformation import Transformation
@@ -21,7 +23,9 @@ def recommended(*args: Any, **options: Any) -> Transformation:
     other arguments are `adamw_shampoo`'s. `summary(params)` shows what each leaf got.
     """
     given = arguments.bind(AdamWShampoo, _SIGNATURE, args, options)
-    settings.check_options(given)
+    if isinstance(given["block_size"], jax.Array):
+        raise TypeError("with optax.inject_hyperparams, list block_size in static_args")
+    given = settings.checked(given, options)
     overrides, has_mask = given.pop("roles"), given["mask"] is not None
 
     def rule(tree: Tree) -> dict[str, dict[str, Any]]:

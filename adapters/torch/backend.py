@@ -18,6 +18,7 @@ from shampoo_ref.backend import Array, Backend
 T = TypeVar("T")
 R = TypeVar("R")
 
+_BATCHES_EIGH = bool(torch.__version__ >= "2.12")  # On CUDA, at every size.
 _TINY_FLOPS = 2e7
 # Below this, Torch's own threads do better than ours, which must share the GIL.
 _MIN_FLOPS_PER_WORKER = 2.5e8
@@ -108,6 +109,9 @@ class TorchBackend(Backend):
     def device(self, array: Array) -> Any:
         return array.device
 
+    def find_device(self, wanted: Any = None) -> Any:
+        return torch.empty(0, device="cpu" if wanted is None else wanted).device
+
     def address(self, array: Array) -> int:
         return int(array.data_ptr())
 
@@ -138,7 +142,7 @@ class TorchBackend(Backend):
         bits = 8 * matrices.element_size()
         if matrices.is_cuda:
             capability = "{}.{}".format(*torch.cuda.get_device_capability(matrices.device))
-            return gpu.eigh_cost(capability, bits, matrices.shape[1])
+            return gpu.eigh_cost(capability, bits, matrices.shape[1], _BATCHES_EIGH)
         return cpu.eigh_cost("torch", bits, matrices.shape) if matrices.is_cpu else 0
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:

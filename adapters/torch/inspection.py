@@ -15,12 +15,12 @@ def read(store: Store, name: str, entry: str) -> Any:
     state = store.stack()
     member = reading.find(store.methods, state.slots, name, entry)
     param, slot = list(store.slots.items())[member]
-    method = store.methods[slot.group]
+    method, device = store.methods[slot.group], store.device_of(param)
     store.divisions.meet("read")
-    mine = reading.held_blocks(BACKEND, method, state, member, entry, param.device)
+    mine = reading.held_blocks(BACKEND, method, state, member, entry, device)
     held = ParameterState(0, tuple({entry: blocks} for blocks in mine))
     whole = store.divisions.gather_state(param, held, "host")
-    regions = [{entry: entries[entry].to(param.device)} for entries in whole.regions]
+    regions = [{entry: entries[entry].to(device)} for entries in whole.regions]
     return reading.put_together(method, slot, regions, entry)
 
 
@@ -35,4 +35,4 @@ def metrics(store: Store) -> dict[str, float]:
                 for key, values in page.items():  # Each rank has NaN for the others' blocks.
                     merged = book.setdefault(name, {})
                     merged[key] = np.fmax(merged.get(key, np.nan), values)
-    return logged.read(book, state.slots, state.steps)
+    return logged.read(store.methods, book, state.slots, state.steps)

@@ -86,6 +86,8 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         """
         if not torch.distributed.is_initialized():
             raise RuntimeError("call torch.distributed.init_process_group before distribute")
+        if process_group is not None and torch.distributed.get_rank(process_group) < 0:
+            raise ValueError("this rank is not in the process group: give each rank its own group")
         if self._store.has_progress():
             raise RuntimeError("call distribute before the first step, and before loading state")
         patience, group = self.patience, process_group or torch.distributed.group.WORLD
@@ -119,7 +121,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         store, report = self._current(), None
         if not strict:
             saved, report = fork(store.methods, list(store.slots.values()), saved)
-        devices = [param.device for param in store.slots]
+        devices = list(map(store.device_of, store.slots))
         store.stacked = restore(BACKEND, store.methods, store.stack().slots, devices, saved)
         self.param_groups[0]["skipped_steps"] = saved.skipped_steps
         store.consolidated, store.logbook = None, {}
@@ -155,13 +157,15 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
             store.consolidated = gathered if is_first else None
 
     def state_dict(self) -> dict[str, Any]:
-        """With many processes, its state is empty until it is first used, as AdamW's is."""
+        """State that is divided or offloaded is empty until it is first used, as AdamW's is."""
         store = self._current()
         store.require_whole()
         if (ready := store.consolidated) is not None:
             store.consolidated = None
             return ready
-        if not (store.is_untouched and has_many_processes()):
+        # accelerate would move a whole first state to each parameter's device.
+        is_elsewhere = any(store.device_of(param) != param.device for param in store.slots)
+        if not (store.is_untouched and (has_many_processes() or is_elsewhere)):
             store.divisions.meet("state_dict")
             return self._state_dict("shards")
         store.hides_state = True
@@ -188,7 +192,10 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         def take_state(_: Any, hooked: dict[str, Any]) -> dict[str, Any]:
             loaded.update(saving.read_state_dict(self._current(), self.param_groups, hooked))
             saved_groups = [  # The options that shape the state have the same effect as ours.
-                self.defaults | without(group, _EMPTY) | groups.fixed_options(method)
+                self.defaults
+                | without(group, _EMPTY)
+                | groups.fixed_options(method)
+                | {name: getattr(method, name) for name in ("state_device", "log_metrics")}
                 for group, method in zip(hooked["param_groups"], self._store.methods, strict=True)
             ]
             for group in saved_groups:  # The run that was saved took no notice of these.

@@ -30,8 +30,7 @@ def recommended(
     the vectors. `roles` overrides roles by name pattern, as in `{"*.mixer.weight": "stack"}`.
     `options` are any of `AdamWShampoo`'s. `summary()` shows what each parameter got.
     """
-    options = dict(settings.RECOMMENDED) | options | {"lr": lr}
-    settings.check_options(options)
+    options = settings.checked(dict(settings.RECOMMENDED) | options | {"lr": lr}, options)
     AdamWShampoo.create(**options)  # It names a bad option.
 
     def options_of(name: str, param: nn.Parameter, role: Role) -> dict[str, Any]:

@@ -60,8 +60,8 @@ def read_state_dict(
             (steps, regions), others = take_entries(method, slot, flat, count)
             saved = saved._replace(steps=steps, regions=regions)
         if (whole := adopt(method, slot, saved)) is not None:
-            held = take_share(BACKEND, slot, whole, param.device)
-            loaded[param] = others | flatten(slot, held, param.device)
+            device = store.device_of(param)
+            loaded[param] = others | flatten(slot, take_share(BACKEND, slot, whole, device), device)
     return loaded
 
 

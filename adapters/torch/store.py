@@ -18,6 +18,7 @@ from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import capacity, guards
 from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.metrics import Logbook
+from shampoo_ref.runtime.placement import state_device
 from shampoo_ref.runtime.resume import take_share
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.state import State, collect, templates, unstack
@@ -103,6 +104,11 @@ class Store:
             self._all_exposed = True
         return self._exposed
 
+    def device_of(self, param: Tensor, slot: Slot | None = None) -> Any:
+        """That of its state."""
+        group = (slot or self.slots[param]).group
+        return state_device(BACKEND, self.methods[group], tensors.local(param).device)
+
     def require_whole(self) -> None:
         (self.stacked or State((), torn=self._torn)).require_whole()
 
@@ -120,7 +126,11 @@ class Store:
             tensors.check_layout(param, slot.name)
             if param.requires_grad:
                 guards.check_array(BACKEND, param, slot.name)
-                templates(methods[slot.group], slot)  # The method may refuse it.
+                for entries in templates(methods[slot.group], slot):  # The method may refuse it.
+                    if taken := entries.keys() & {"step", "shape"}:
+                        raise ValueError(
+                            f"Torch's state has {min(taken)!r} already: rename that entry"
+                        )
         divided = self.divisions.assign(methods, slots)
         for param, division in divided.items():
             slots[param] = slots[param]._replace(share=division.shares[division.team.rank])
@@ -147,7 +157,8 @@ class Store:
                 "the optimizer before you replace it, and load that into a new one"
             )
         whole, others = unflatten(self.methods[before.group], before, flat)
-        return others | flatten(slot, take_share(BACKEND, slot, whole, param.device), param.device)
+        device = self.device_of(param, slot)
+        return others | flatten(slot, take_share(BACKEND, slot, whole, device), device)
 
     def _check_capacity(self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
         if not self._capacity_checked:
@@ -164,8 +175,9 @@ class Store:
             flat = {}
             for member, (param, slot) in enumerate(self.slots.items()):
                 if member in state.steps or (start and param.requires_grad):
-                    held = collect(state, BACKEND, self.methods[slot.group], member, param.device)
-                    flat[param] = flatten(slot, held, param.device)
+                    device = self.device_of(param)
+                    held = collect(state, BACKEND, self.methods[slot.group], member, device)
+                    flat[param] = flatten(slot, held, device)
             for param, entries in flat.items():
                 self._exposed[param].update(entries)
             self.stacked, self._torn = None, state.torn

@@ -10,11 +10,15 @@ SMALL_MODEL = 2**26
 # NVIDIA's compute capabilities with half-rate float64. The others have 1/32 or 1/64.
 _FAST_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")
 
-# Up to 32, cuSOLVER decomposes a whole stack in one call. Above 2048, one matrix fills the GPU.
-_SLOW_EIGH_SIZES = range(33, 2049)
+# Up to this size, every library decomposes a whole stack in one quick call.
+MOST_FOR_JACOBI = 32
+_FILLS_THE_GPU = 2048
+_BATCHED_EIGH_IN_PRODUCTS = 60
 
 
-def eigh_cost(compute_capability: str, bits: int, size: int) -> float:
-    """Any number of batched products should beat an `eigh` call for each matrix, or none."""
+def eigh_cost(compute_capability: str, bits: int, size: int, is_batched: bool) -> float:
+    """In batched products. Any number of them should beat an `eigh` call for each matrix."""
     fast_products = bits == 32 or compute_capability in _FAST_FLOAT64
-    return math.inf if fast_products and size in _SLOW_EIGH_SIZES else 0
+    if not (fast_products and MOST_FOR_JACOBI < size <= _FILLS_THE_GPU):
+        return 0
+    return _BATCHED_EIGH_IN_PRODUCTS if is_batched else math.inf

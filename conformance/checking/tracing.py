@@ -13,6 +13,7 @@ from shampoo_ref.adapters.numpy import NumPyBackend
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Backend, Entries, Shape
+from shampoo_ref.runtime.metrics import take_logs
 from shampoo_ref.runtime.run_stack import StageError, Trace, advance, initialize
 
 _BLOCKS = 2
@@ -129,7 +130,8 @@ class _StrictBackend(Backend):
 
 def _advance(method: Method, step: Step, state: Entries) -> tuple[Array, Entries, Trace]:
     trace: Trace = {}
-    update, state = advance(method.with_traced({"log_metrics": False}), step, state, trace)
+    update, state = advance(method, step, state, trace)
+    take_logs(state)
     is_stack = partial(_is_real_stack, step)
     stacks = {stage: dict(filter(is_stack, entries.items())) for stage, entries in trace.items()}
     return update, state, stacks

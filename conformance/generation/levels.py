@@ -10,7 +10,15 @@ from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS
 
 # They change no update, or else they belong to the composite step, whose combinations are stored.
-UNGENERATED = {"state_dtype", "solver", "on_nonfinite", "max_iterations", "seed", "log_metrics"}
+UNGENERATED = {
+    "state_dtype",
+    "state_device",
+    "solver",
+    "on_nonfinite",
+    "max_iterations",
+    "seed",
+    "log_metrics",
+}
 _COMPOSITE = {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}
 EACH_AXIS = "one for each axis"
 

@@ -19,6 +19,7 @@ class SPlus(v.MixedMethod):
 
     def init(self, step):
         state = {"momentum": step.zeros(*step.shape), "average": step.zeros(*step.shape)}
+        state["weight"] = step.zeros(*[1] * len(step.shape))  # That of the iterates so far.
         for axis, size in enumerate(step.shape):
             state |= {f"factor{axis}": step.zeros(size, size), f"basis{axis}": step.eye(size)}
         return state
@@ -50,7 +51,7 @@ class SPlus(v.MixedMethod):
         return {"direction": u * len(step.shape) / sum(step.shape)}
 
     def update(self, step, state):
-        update = super().update(step, state)["update"]
-        weight = step.debias(1 - self.average_decay, self.average_decay)  # It starts at 1.
-        average = state["average"] + weight * (step.param + update - state["average"])
-        return {"update": update, "average": average}
+        update, rate = super().update(step, state)["update"], 1 - self.average_decay
+        weight = state["weight"] + rate * (1 - state["weight"])
+        average = state["average"] + rate / weight * (step.param + update - state["average"])
+        return {"update": update, "average": average, "weight": weight}

@@ -33,8 +33,11 @@ def logged_roots(
 
 def refresh_logs(step: Step, entries: Entries, result: Entries) -> Entries:
     """After `roots`: the step's number, and the condition of any factor that it has not logged."""
-    xp, found = step.xp, step.log("refreshed", step.k) if result else {}
-    for name in filter(_FACTOR.fullmatch, entries if result else ()):
+    if not result:
+        return {}
+    xp, k = step.xp, step.xp.asarray(step.k, dtype=step.dtype, device=step.device)
+    found = {f"{LOG}refreshed": step.zeros() + k}
+    for name in filter(_FACTOR.fullmatch, entries):
         values, key = entries[name], LOG + name.replace("factor", "condition")
         if key not in result and values.dtype == step.dtype and values.ndim in (2, 3):
             if values.ndim == 3:
@@ -55,7 +58,8 @@ def graft_logs(step: Step, grafted: Array, diagonal: Array, norm: Array, wanted:
     xp = step.xp
     sine = step.backend.norms(grafted - diagonal) / (2 * wanted)
     angle = xp.asin(xp.minimum(sine, xp.ones_like(sine))) * (360 / math.pi)
-    return {f"{LOG}graft_ratio": norm / wanted, f"{LOG}graft_angle": angle * (norm / norm)}
+    known = norm / norm  # NaN while there is no direction, as before the start step.
+    return {f"{LOG}graft_ratio": norm / wanted * known, f"{LOG}graft_angle": angle * known}
 
 
 def update_logs(step: Step, update: Array) -> Entries:

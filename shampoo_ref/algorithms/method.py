@@ -69,6 +69,13 @@ class Method(Options):
         one_of("float64", "float32"),
         "The precision of the state and of the whole step. float32 is faster, but not exact.",
     )
+    state_device: Any = option(
+        None,
+        Rule("a device of the library, or None", lambda _: True),
+        'Where the state is kept and the step is computed, such as "cpu". By default that is each '
+        "parameter's device, or the CPU if that lacks state_dtype, as Apple's MPS does.",
+        saved=False,
+    )
     on_nonfinite: Literal["raise", "skip"] = option(
         "raise",
         one_of("raise", "skip"),
@@ -128,6 +135,15 @@ class Method(Options):
     def refreshes(self, k: Array) -> Array:
         """Whether step `k` runs `roots`. Use operators that work on ints and on arrays alike."""
         return True
+
+    @property
+    def chooses_blocks(self) -> bool:
+        return type(self).stale is not Method.stale
+
+    @property
+    def first_refresh(self) -> int:
+        """The step on which every block is stale, since it has no roots yet. 0 is none."""
+        return 0
 
     def stale(self, step: Step, state: Entries) -> Array | None:
         """On a step that `refreshes`, a flag for each block that is to run `roots`. None is all."""

@@ -134,12 +134,19 @@ class KroneckerOptions(Method):
     @property
     def keeps_roots(self) -> bool:
         """Whether some steps do not refresh. Otherwise the roots are scratch."""
-        chooses = type(self).stale is not Method.stale
-        return longest_interval(self.refresh_every) > 1 or self.start_step is not None or chooses
+        return self.has_stale_roots or self.start_step is not None
+
+    @property
+    def has_stale_roots(self) -> bool:
+        return longest_interval(self.refresh_every) > 1 or self.chooses_blocks
 
     @property
     def caps_stale_directions(self) -> bool:
-        return longest_interval(self.refresh_every) > 1 and not self.graft_kind
+        return self.has_stale_roots and not self.graft_kind
+
+    @property
+    def first_refresh(self) -> int:
+        return self.start_step or 1
 
     def init(self, step: Step) -> Entries:
         """The specification's state, all zero."""

@@ -14,7 +14,7 @@ def cap(shampoo: Any, step: Step, state: Entries) -> Entries:
     """A refresh records c = ‖U‖, and until the next one no direction is longer."""
     xp, backend, most = step.xp, step.backend, state["refresh_norm"]
     norm = block_norms(backend, state["direction"])
-    if (refreshes := shampoo.refreshes(step.k)) is not False:
+    if (refreshes := state.get("refreshed", shampoo.refreshes(step.k))) is not False:
         most = step.select(refreshes, xp.where(_QUIET * norm < most, most, norm), most)
 
     def raised() -> Array:

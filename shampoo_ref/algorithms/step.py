@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from shampoo_ref.linalg import draws
 T = TypeVar("T")
 
 LOG = "log:"  # What starts the name of an entry that is a metric.
+_TAKEN = ("update_rms", "root_age", "refreshed")
 
 
 @dataclasses.dataclass(slots=True)
@@ -72,6 +74,8 @@ class Step:
         """A stack of fresh standard normal draws, from `seed`, `k` and each block's identity."""
         if self.identities is None:
             raise TypeError("there are no draws before the first step: draw where step.k == 1")
+        if not all(isinstance(length, int) for length in shape):
+            raise TypeError(f"normal takes lengths, as in normal(*step.shape); got {shape}")
         self.place[-1] += 1
         stream = draws.fingerprint(repr(self.place))
         return draws.normal(self.backend, self.identities() ^ stream, self.k, shape, self.dtype)
@@ -83,11 +87,14 @@ class Step:
         """
         if not self.logs:
             return {}
+        if not isinstance(name, str) or name in _TAKEN:
+            raise ValueError(f"a metric's name must be text, and none of {_TAKEN}; got {name!r}")
         values = self.xp.asarray(values() if callable(values) else values, device=self.device)
         if values.shape not in ((), (self.blocks,)):
             raise ValueError(f"log takes one number for each block; got shape {values.shape}")
         values = self.xp.astype(values, self.dtype, copy=False)
-        return {LOG + name: values if values.ndim else self.zeros() + values}
+        zeros = self.zeros()  # NaN would mean that the block has logged nothing.
+        return {LOG + name: self.xp.where(self.xp.isnan(values), zeros + math.inf, zeros + values)}
 
     @contextlib.contextmanager
     def within(self, part: object) -> Iterator[None]:

@@ -13,12 +13,15 @@ from shampoo_ref.backend.host import host_memory
 
 T = TypeVar("T")
 
+MOST_MATRICES = 2**14  # In one call of a solver. CUDA's batched eigh fails at about 32,000.
+
 
 class Contract:
     solver_errors: tuple[type[Exception], ...] = (np.linalg.LinAlgError,)
 
     def __init__(self, xp: Any) -> None:
         self.xp = xp
+        self.solver_message = ""  # Of the last solver that raised, for the step's error.
 
     # Control
 
@@ -72,17 +75,35 @@ class Contract:
 
     def batched(self, function: Callable[[Array], T], stack: Array) -> T:
         """Apply a LAPACK function, such as `xp.linalg.qr`, to a stack."""
-        return function(stack)
+        return self.in_batches(function, stack)
+
+    def in_batches(
+        self, function: Callable[[Array], Any], stack: Array, most: int = MOST_MATRICES
+    ) -> Any:
+        """`function` gives a stack, or a tuple of them."""
+        if stack.shape[0] <= most:
+            return function(stack)
+        starts = range(0, stack.shape[0], most)
+        parts = [function(stack[at : min(at + most, stack.shape[0]), ...]) for at in starts]
+        if isinstance(parts[0], tuple):
+            return tuple(map(self.xp.concat, zip(*parts, strict=True)))
+        return self.xp.concat(parts)
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         """Eigenvalues, in no set order, and eigenvectors of a stack; NaN if both solvers fail."""
         xp = self.xp
-        for solve in (xp.linalg.eigh, self.eigh_by_svd):
-            with contextlib.suppress(*self.solver_errors):
+        for solve in (self.eigh_by_library, self.eigh_by_svd):
+            try:
                 values, vectors = solve(matrices)
+            except self.solver_errors as error:
+                self.solver_message = str(error)
+            else:
                 if self.holds(xp.isfinite(xp.sum(values) + xp.sum(vectors))):
                     return values, vectors
         return matrices[:, 0, :] * math.nan, matrices * math.nan
+
+    def eigh_by_library(self, matrices: Array) -> Any:
+        return self.in_batches(self.xp.linalg.eigh, matrices)
 
     def eigh_by_svd(self, matrices: Array) -> tuple[Array, Array]:
         """The fallback. A + ‖A‖I is positive, so its singular vectors are A's eigenvectors."""
@@ -97,13 +118,18 @@ class Contract:
         """The solution of each system in a stack; NaN if the solver fails."""
         try:
             return self.xp.linalg.solve(matrices, right)
-        except self.solver_errors:
+        except self.solver_errors as error:
+            self.solver_message = str(error)
             return right * math.nan
 
     # Arrays and devices
 
     def device(self, array: Array) -> Any:
         return array_api_compat.device(array)
+
+    def find_device(self, wanted: Any = None) -> Any:
+        """The library's own form of a device. None is the one for state that cannot stay put."""
+        return self.device(self.xp.empty(0, dtype=self.xp.float32, device=wanted))
 
     def to_numpy(self, array: Array) -> Array:
         return np.from_dlpack(array, device="cpu").copy()

@@ -1,36 +1,50 @@
 """Which of a model's linear layers give its outputs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from shampoo_ref.backend import Shape
 
-_NAMED = re.compile(r"(.*_)?head|classifier|logits.*|output(_layer)?|unembed.*|embed_out|readout")
+_NAMED = re.compile(
+    r"(.*_)?head|classifier|logits.*|output(_layer)?|unembed.*|(embed|conv)_out|readout"
+)
 _ATTENTION = re.compile(r"att(ention|n)|multi_?head")
 _BLOCK = re.compile(r"(layers?|blocks?|(^|\.)h)[._]?\d+$")
+_NEVER_LAST = re.compile(r"embed|cell|gru|lstm|rnn")
 
 
-def output_layers(linear: Mapping[str, Shape], in_order: bool) -> set[str]:
-    """Those that are named as such, or else the last. `linear` has (inputs, outputs) by name.
+def output_layers(
+    linear: Mapping[str, Shape], convolutions: Sequence[str], tables: set[int], in_order: bool
+) -> set[str]:
+    """Those that are named as such, or else the last linear one, if it is in no repeated block.
 
-    A layer in one of the model's repeated blocks is never an output layer.
+    `linear` has (inputs, outputs) by name, and `tables` has the widths of the embeddings.
     """
     names = list(linear) if in_order else sorted(linear, key=_by_number)
     twins: dict[str, list[Shape]] = {}
     for name in names:
         twins.setdefault(_stem(name, keep=2), []).append(linear[name])
     outer = [name for name in names if not _in_block(name, linear[name], twins)]
-    named = {_head(name): name for name in outer if _head(name)}
-    if named or not outer:
-        return set(named.values())
+
+    def sinks(among: Sequence[str], of: Sequence[str]) -> list[str]:
+        """Those whose outputs fit no other layer's inputs."""
+        return [x for x in among if all(linear[x][1] != linear[y][0] for y in of if y != x)]
+
+    found = {name for name in convolutions if _NAMED.fullmatch(name.lower().split(".")[-2:][0])}
+    for head in set(map(_head, outer)) - {""}:
+        within = [name for name in outer if _head(name) == head]
+        if not any(_head(name) == head for name in found):
+            found.add((sinks(within, within) or within)[-1])
+    if found or not outer:
+        return found
     if in_order:
         return {names[-1]} & set(outer)
-    # A tree's keys are sorted, so only numbers or widths can show which layer is last.
-    outer = [name for name in outer if "embed" not in name.lower()]
-    if len(set(map(_stem, outer))) > 1:
-        inputs = {shape[0] for shape in linear.values()}
-        outer = [name for name in outer if linear[name][1] not in inputs]
-    return set(outer[-1:])
+    # A tree's keys are sorted, so only widths and numbers can show which layer is last.
+    outer = [name for name in outer if not _NEVER_LAST.search(name.lower())]
+    if len(outer) == 1:
+        return set(outer)
+    is_numbered = len(set(map(_stem, outer))) == 1 and linear[outer[-1]][1] not in tables
+    return set((sinks(outer, names) or outer * is_numbered)[-1:])
 
 
 def _head(name: str) -> str:

@@ -49,40 +49,48 @@ class Role(NamedTuple):
 
 def assign(leaves: Sequence[Leaf], overrides: Overrides, in_order: bool) -> dict[str, Role]:
     """Each leaf's role. `in_order` says that the leaves are listed as the model defines them."""
-    chosen = _match(leaves, overrides or {})
-    depths = _stacked_axes(leaves)
-    for name in (name for name, role in chosen.items() if role == "stack"):
-        depths[name] = max(depths[name], 1)
-    inner = {leaf.name: leaf.shape[depths[leaf.name] :] for leaf in leaves}
-    roles, linear = {}, {}
+    chosen, depths = _match(leaves, overrides or {}), _stacked_axes(leaves)
     for leaf in leaves:
-        shape, depth, override = inner[leaf.name], depths[leaf.name], chosen.get(leaf.name)
-        owner, _, own = leaf.name.rpartition(".")
+        if "stack" in str(chosen.get(leaf.name)).split() and len(leaf.shape) > 1 + bool(leaf.layer):
+            depths[leaf.name] = max(depths[leaf.name], 1)
+    inner = {leaf.name: leaf.shape[depths[leaf.name] :] for leaf in leaves}
+    roles, unknown = {}, []
+    for leaf in leaves:
+        owner = leaf.name.rpartition(".")[0]
         bias = inner.get(f"{owner}.bias".lstrip(".")) or inner.get(f"{owner}.b".lstrip("."))
-        role = _by_itself(leaf._replace(shape=shape), bias)
-        if override == "stack":
-            role, depth = (role, depth) if role else (Role("matrix"), len(leaf.shape) - 2)
-        elif override is not None:
-            role, depth = _overridden(leaf, shape, override), depth * (override != "matrix")
+        role = _by_itself(leaf._replace(shape=inner[leaf.name]), bias)
+        role = role and role._replace(batch_axes=tuple(range(depths[leaf.name])) or None)
+        if leaf.name in chosen:
+            role = _overridden(leaf, depths[leaf.name], role, chosen[leaf.name])
         if role is None:
-            raise ValueError(
-                f"the layout of parameter {leaf.name!r}, shaped {leaf.shape}, cannot be known. "
-                f"Pass roles={{{leaf.name!r}: 'stack'}} if its leading axes count matrices, or "
-                "else 'convolution', 'attention', 'embedding', or a dict of batch_axes and merge"
-            )
-        if override is not None and role.given is None:
-            role = role._replace(given={})
-        roles[leaf.name] = (
-            role if role.given else role._replace(batch_axes=tuple(range(depth)) or None)
+            unknown.append(leaf)
+        else:
+            roles[leaf.name] = role
+    if unknown:
+        (name, shape, _), more = unknown[0], len(unknown) - 1
+        raise ValueError(
+            f"the layout of parameter {name!r}, shaped {shape}, cannot be known"
+            + f", nor those of {more} more" * bool(more)
+            + f". Pass roles={{{name!r}: 'stack'}} if its leading axes count layers, or else "
+            "'convolution', 'attention', 'embedding', or a dict of batch_axes and merge"
         )
-        is_kernel = not leaf.layer and own in _KERNELS and leaf.name != "w"  # Haiku's has an owner.
-        is_layer = is_kernel or leaf.layer in ("matrix", "output")
-        if is_layer and len(leaf.shape) == 2 and not depth and role.kind != "embedding":
-            linear[leaf.name] = leaf.shape if _outputs_axis(leaf) == "last" else leaf.shape[::-1]
     if not any(role.kind == "output" for role in roles.values()):
-        for name in output_layers(linear, in_order) - chosen.keys():
-            roles[name] = Role("output")
+        roles |= dict.fromkeys(_outputs(leaves, roles, in_order) - chosen.keys(), Role("output"))
     return roles
+
+
+def _outputs(leaves: Sequence[Leaf], roles: Mapping[str, Role], in_order: bool) -> set[str]:
+    linear, convolutions, tables = {}, [], set()
+    for leaf in leaves:
+        role, own = roles[leaf.name], leaf.name.rpartition(".")[2]
+        is_kernel = not leaf.layer and own in _KERNELS and leaf.name != "w"  # Haiku's has an owner.
+        if role.kind == "embedding":
+            tables.add(leaf.shape[-1])
+        elif role.kind == "convolution" and not role.batch_axes:
+            convolutions.append(leaf.name)
+        elif (is_kernel or leaf.layer == "matrix") and len(leaf.shape) == 2 and not role.batch_axes:
+            linear[leaf.name] = leaf.shape if _outputs_axis(leaf) == "last" else leaf.shape[::-1]
+    return output_layers(linear, convolutions, tables, in_order)
 
 
 def _by_itself(leaf: Leaf, bias: Shape | None) -> Role | None:
@@ -118,12 +126,23 @@ def _by_itself(leaf: Leaf, bias: Shape | None) -> Role | None:
     return None
 
 
-def _overridden(leaf: Leaf, shape: Shape, override: str | Mapping[str, Any]) -> Role:
+def _overridden(leaf: Leaf, depth: int, found: Role | None, override: Any) -> Role:
+    """`found` is the role that it would have had, with `depth` stacked axes."""
+    if found and (
+        len(leaf.shape) < 2 or (found.kind == "vector" and not isinstance(override, str))
+    ):
+        return found  # A pattern for a layer also matches its bias.
     if not isinstance(override, str):
-        return Role("matrix", override.get("merge"), override.get("batch_axes"), override)
-    if override == "attention" and shape:  # The model's width is longer than a head's.
-        return Role(override, "first" if shape[0] >= shape[-1] else "last")
-    return Role(override, _outputs_axis(leaf))
+        base = found if found and not found.is_diagonal else Role("matrix")
+        layout = {name: override[name] for name in ("merge", "batch_axes") if name in override}
+        return base._replace(**layout, given=override)
+    if override == "stack":
+        return (found or Role("matrix", None, tuple(range(len(leaf.shape) - 2))))._replace(given={})
+    kind, shape = override.removesuffix(" stack"), leaf.shape[depth:]
+    merge = _outputs_axis(leaf)
+    if kind == "attention":  # The model's width is longer than a head's.
+        merge = "first" if shape[0] >= shape[-1] else "last"
+    return Role(kind, merge, tuple(range(depth * (override != "matrix"))) or None, {})
 
 
 def _outputs_axis(leaf: Leaf) -> str:
@@ -166,9 +185,13 @@ def _is_stack(path: tuple[str, ...], shapes: Mapping[str, Shape]) -> bool:
 
 def _match(leaves: Sequence[Leaf], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Each overridden leaf's role. The first pattern that matches decides."""
+    if not isinstance(overrides, Mapping):
+        raise TypeError(f"roles must be a dict from name patterns to roles; got {overrides!r}")
     chosen: dict[str, Any] = {}
     for pattern, role in overrides.items():
-        if role not in KINDS and not (isinstance(role, Mapping) and role.keys() <= set(LAYOUT)):
+        if str(role).removesuffix(" stack") not in KINDS and not (
+            isinstance(role, Mapping) and role.keys() <= set(LAYOUT)
+        ):
             raise ValueError(
                 f"the role of {pattern!r} must be one of {', '.join(KINDS)}, or a dict of "
                 f"{', '.join(LAYOUT)}; got {role!r}"

@@ -1,10 +1,11 @@
 """The options that `recommended` gives each role. docs/training.md shows how they were chosen."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from shampoo_ref.algorithms.declarations import as_builtin
 from shampoo_ref.algorithms.method import LAYOUT
 from shampoo_ref.backend import Shape
 from shampoo_ref.recipe.roles import Role
@@ -29,13 +30,17 @@ RECOMMENDED: Mapping[str, Any] = MappingProxyType(
 _FACTOR_ENTRIES_PER_WEIGHT = 2.25
 
 
-def check_options(options: Mapping[str, Any]) -> None:
+def checked(options: Mapping[str, Any], given: Container[str]) -> dict[str, Any]:
+    """All the options. The names of those that the user has `given` decide about `exponents`."""
     for name in (*LAYOUT, "diagonal"):
         if type(options[name]) is not int if name == "block_size" else options.get(name):
             raise TypeError(
                 f"recommended chooses each parameter's {name} from its role, so say it with "
-                "roles={pattern: role}. Here block_size can only be the longest side of a block"
+                "roles={pattern: role}. Here block_size can only be the longest side of a block, "
+                "as a plain integer"
             )
+    has_sides = options.get("p") or options.get("q")
+    return dict(options) | ({"exponents": None} if has_sides and "exponents" not in given else {})
 
 
 def recommended_options(
@@ -50,7 +55,7 @@ def recommended_options(
     is_folded = len(shape) - len(role.batch_axes or ()) > 2
     layout = {"batch_axes": role.batch_axes, "merge": role.merge if is_folded else None}
     try:
-        merged = tile(shape, role.batch_axes, role.merge, None).merged
+        merged = tile(shape, *map(as_builtin, (role.batch_axes, role.merge)), None).merged
     except (TypeError, ValueError) as error:
         raise ValueError(f"parameter {name!r}: {error}") from None
     size = block_size(merged[bool(role.batch_axes) :], longest)

@@ -13,6 +13,7 @@ from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.balance import arithmetic
 from shampoo_ref.runtime.layout import Slot, factor_entries
 from shampoo_ref.runtime.model import Model
+from shampoo_ref.runtime.placement import state_devices
 from shampoo_ref.runtime.state import StackState, most_blocks, templates
 from shampoo_ref.runtime.summary import format_bytes, summarize
 
@@ -31,15 +32,9 @@ def check(
     in_place: bool = True,
 ) -> None:
     """Refuse, without allocating anything, what a method or a device cannot hold."""
-    devices = [backend.device(param) for param in params]
+    devices = state_devices(backend, methods, slots, params)
     for device in {repr(device): device for device in devices}.values():
         here = {slots[at]: params[at].dtype for at, other in enumerate(devices) if other == device}
-        for dtype in {methods[slot.group].state_dtype for slot in here}:
-            if not backend.has_dtype(dtype, device):
-                raise TypeError(
-                    f"device {device} has no {dtype}, which exact state needs. Pass "
-                    'state_dtype="float32" to trade exactness for speed'
-                )
         summary, memory = summarize(methods, list(here)), backend.memory(device)
         scratch = _scratch_bytes(backend, methods, here, device, in_place)
         if summary.state_bytes + scratch > memory:

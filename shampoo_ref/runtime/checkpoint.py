@@ -97,6 +97,8 @@ class Checkpoint:
         from safetensors.numpy import save_file
 
         self.require_oriented()
+        if not Path(path).parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
         arrays, described = {}, []
         for index, (name, saved) in enumerate(self.parameters.items()):
             entries = [list(region) for region in saved.regions]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from shampoo_ref.runtime.state import initial_entries, templates
 
 _HOST = Backend(array_api_compat.numpy)
 _ROOT = re.compile(r"root\d*|refresh_norm")
+_SAMPLES = 16
 _FAMILIES = (*built_in.__all__, "AveragedShampoo")
 _FACTORS = {"Shampoo": "sums", "KLShampoo": "whitened", "FullMatrixAdaGrad": "flattened"}
 
@@ -85,7 +87,10 @@ def _fork_parameter(
     regions = []
     kept: dict[str, None] = {}
     recomputed: dict[str, None] = {}
-    carried = _same_meaning(method, slot, old) if old and old.regions else ()
+    carried: Sequence[Entries] = ()
+    spread = 0.0
+    if old and old.regions:
+        carried, spread = _same_meaning(method, slot, old), _gradient_rms(method, old)
     for number, region in enumerate(slot.tiling.regions):
         new = initial_entries(_HOST, method, region.blocks, region.block, slot.narrow, "cpu")
         same = {
@@ -94,12 +99,11 @@ def _fork_parameter(
             if name in new
             and (array.shape, array.dtype.kind) == (new[name].shape, new[name].dtype.kind)
         }
-        roots = [name for name in new if _ROOT.fullmatch(name)]
         with _HOST.scope():
             step = _step_of(method, slot, number, max(old.steps if old else 0, 1))
-            regions.append(_complete(method.delegate(region.block), step, new, same, roots))
+            regions.append(_complete(method.delegate(region.block), step, new, same, spread))
         kept |= dict.fromkeys(same)
-        recomputed |= dict.fromkeys(roots)
+        recomputed |= dict.fromkeys(filter(_ROOT.fullmatch, new))
     return tuple(regions), {
         "kept": list(kept),
         "recomputed": list(recomputed),
@@ -112,8 +116,7 @@ def _same_meaning(method: Method, slot: Slot, old: SavedParameter) -> Sequence[E
     """The saved entries that would mean the same in this slot, in its layout."""
     resume.check_shape(slot, old.shape, may_split=True)
     ours = _family(type(method)), method.settings(), _names(templates(method, slot))
-    classes = [found for found in _subclasses(Method) if found.__name__ == old.algorithm]
-    theirs = _family(classes[-1]) if classes else ours[0], old.options, _names(old.regions)
+    theirs = _saved_family(method, old), old.options, _names(old.regions)
     regions = [
         {
             n: x
@@ -144,21 +147,52 @@ def _meaning(entry: str, family: str, options: Mapping[str, Any], entries: list[
     return family.replace("Averaged", "AdamW")
 
 
-def _complete(method: Method, step: Step, new: Entries, same: Entries, roots: list[str]) -> Entries:
-    """Statistics that start afresh see the kept momentum as their first gradient.
+def _gradient_rms(method: Method, old: SavedParameter) -> float:
+    """Roughly the size of the saved run's gradients, from any statistic that shows it."""
+    theta, beta = getattr(method, "betas", (0.95, 0.95))
+    about = _saved_family(method, old), old.options, _names(old.regions)
+    for name in ("squares", "factor0", "factor1", "factor", "momentum"):
+        arrays = [entries[name].astype(float) for entries in old.regions if name in entries]
+        if arrays and (meaning := _meaning(name, *about)) != "whitened":
+            if name == "momentum":  # As if it were all noise, which errs towards short steps.
+                arrays = [array**2 * (1 + theta) / (1 - theta) for array in arrays]
+            elif name != "squares":
+                arrays = [np.linalg.diagonal(x) if x.ndim == 3 else x for x in arrays]
+            weight = old.steps if meaning in ("sums", "flattened") else 1 - beta**old.steps
+            weight = 1 - theta ** (2 * old.steps) if name == "momentum" else weight
+            return math.sqrt(sum(x.sum() for x in arrays) / math.prod(old.shape) / (weight or 1))
+    return 0.0
 
-    Otherwise the next step would divide that momentum by statistics that know nothing of it.
+
+def _complete(method: Method, step: Step, new: Entries, same: Entries, spread: float) -> Entries:
+    """Statistics that start afresh see the kept momentum, and noise as large as the gradients.
+
+    From zero, and with no bias correction left at a late step, they would give huge steps.
     """
-    momentum = same.get("momentum")
-    step.grad = step.zeros(*step.shape) if momentum is None else momentum
+    decay = getattr(method, "betas", (None, None))[1]
+    full, seeded = (1 - decay**step.k, 1 - decay**_SAMPLES) if decay else (step.k, _SAMPLES)
     step.param, entries = step.zeros(*step.shape), new | same
-    seen = method.statistics(step, entries)
-    entries = seen | entries if momentum is None else entries | seen | same
-    if roots:
+    fixed = same | {name: new[name] for name in new.keys() - same.keys() if name == "momentum"}
+    rng, mean = np.random.default_rng(0), same.get("momentum", 0)
+    for _ in range(_SAMPLES):
+        sample = mean + spread * rng.standard_normal(step.param.shape)
+        step.grad = (sample * math.sqrt(full / seeded)).astype(step.dtype)
+        entries |= method.statistics(step, entries) | fixed
+        if not spread or all(_ROOT.fullmatch(name) for name in new.keys() - fixed.keys()):
+            break
+    if roots := list(filter(_ROOT.fullmatch, new)):
         entries |= {name: x for name, x in method.roots(step, entries).items() if name in roots}
     if "refresh_norm" in roots:
-        entries["refresh_norm"] = block_norms(_HOST, method.direction(step, entries)["direction"])
+        signal = {"signal": entries["momentum"]} if "momentum" in entries else {}
+        direction = method.direction(step, entries | signal)["direction"]
+        entries["refresh_norm"] = block_norms(_HOST, direction)
     return {name: entries[name] for name in new}
+
+
+def _saved_family(method: Method, old: SavedParameter) -> str:
+    """A class that is not defined here is taken for one like ours."""
+    classes = [found for found in _subclasses(Method) if found.__name__ == old.algorithm]
+    return _family(classes[-1] if classes else type(method))
 
 
 def _step_of(method: Method, slot: Slot, number: int, k: int) -> Step:

@@ -98,15 +98,16 @@ def nonfinite_error(
         return nonfinite_gradient(name)
     if param is not None and method.needs_params and not is_finite(backend, param):
         return NonFiniteError(f"parameter {name!r} contains NaN or inf. {_UNCHANGED}")
-    return nonfinite_result(method, name, entry)
+    return nonfinite_result(method, name, entry, backend.solver_message)
 
 
 def nonfinite_gradient(name: str) -> NonFiniteError:
     return NonFiniteError(f"the gradient of parameter {name!r} contains NaN or inf. {_UNCHANGED}")
 
 
-def nonfinite_result(method: Method, name: str, entry: str) -> NonFiniteError:
-    hint = ' state_dtype="float64" has a wider range.' * (method.state_dtype == "float32")
+def nonfinite_result(method: Method, name: str, entry: str, said: str) -> NonFiniteError:
+    hint = f" A solver said: {said.rstrip('.')}." * bool(said)
+    hint += ' state_dtype="float64" has a wider range.' * (method.state_dtype == "float32")
     return NonFiniteError(
         f"the {entry} of parameter {name!r} is not finite: it overflowed or underflowed "
         f"{method.state_dtype}, or a solver failed to converge.{hint} {_UNCHANGED}"

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from shampoo_ref.algorithms.method import Method
 from shampoo_ref.algorithms.step import LOG
 from shampoo_ref.backend import Array, Backend, Entries
 from shampoo_ref.runtime.layout import Slot, Stack, first_block
 
-OFF = "there are no metrics: pass log_metrics=True, and take a step"
+OFF = "there are no metrics: pass log_metrics=True"
 
 # By parameter and metric, a number for each block. It is NaN where none has been logged.
 Logbook = dict[str, Entries]
@@ -37,8 +38,10 @@ def record(
         start += piece.blocks
 
 
-def read(book: Logbook, slots: Sequence[Slot], steps: Mapping[int, int]) -> dict[str, float]:
-    if not book:
+def read(
+    methods: Sequence[Method], book: Logbook, slots: Sequence[Slot], steps: Mapping[int, int]
+) -> dict[str, float]:
+    if not (book or any(method.log_metrics for method in methods)):
         raise RuntimeError(OFF)
     found: dict[str, Array] = {}
     with np.errstate(all="ignore"):

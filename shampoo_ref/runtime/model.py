@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Backend
 from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.blocks import arrange, as_box, assemble, by_region, slab
 from shampoo_ref.runtime.layout import Piece
+from shampoo_ref.runtime.placement import state_device
 from shampoo_ref.runtime.state import State
 
 
@@ -26,6 +28,7 @@ class Model:
         self.backend, self.state, self.slots = backend, state, state.slots
         self.params, self.grads = list(params), list(grads)
         self.dtypes = [getattr(param, "dtype", None) for param in params]
+        self.at_home: dict[int, Array] = {}  # The parameters that `params` has copies of.
         self.waiting: dict[int, list[tuple[Piece, Array]]] = defaultdict(list)
 
     def check(self) -> dict[int, Any]:
@@ -35,6 +38,27 @@ class Model:
             for member, slot in enumerate(self.slots)
             if self.grads[member] is not None
         }
+
+    def offload(self, methods: Sequence[Method], devices: dict[int, Any]) -> dict[int, Any]:
+        """Each state's device. Where that is another, the step works on copies that are there."""
+        found, last = {}, None
+        for member, device in devices.items():
+            group = self.slots[member].group
+            if (group, device) != last:
+                last, target = (group, device), state_device(self.backend, methods[group], device)
+            found[member] = target
+            if target != device:
+                self.copy_to(member, target)
+        return found
+
+    def copy_to(self, member: int, device: Any) -> None:
+        self.at_home[member] = self.params[member]
+        for arrays in (self.params, self.grads):
+            arrays[member] = self.backend.move(arrays[member], device)
+
+    def bring_back(self) -> None:
+        for member, param in self.at_home.items():
+            self.params[member] = self.backend.move(self.params[member], self.backend.device(param))
 
     def together(self, needed: bool = True) -> contextlib.AbstractContextManager[Any]:
         """The context of work that must fail on every process if it fails on one."""
@@ -84,6 +108,20 @@ class InPlaceModel(Model):
         for member in devices:
             guards.check_writable(self.backend, self.params[member], self.slots[member].name)
         return devices
+
+    def copy_to(self, member: int, device: Any) -> None:
+        if member in self._shared:
+            name = self.slots[member].name
+            raise ValueError(
+                f"parameter {name!r} shares memory, so its state must be on its device"
+            )
+        super().copy_to(member, device)
+
+    def bring_back(self) -> None:
+        for member, param in self.at_home.items():
+            device = self.backend.device(param)
+            with self.backend.on_device(device):
+                param[...] = self.backend.move(self.params[member], device)
 
     def waits(self, member: int) -> bool:
         """A large model's arrays are still being read, so a write must not reach any of them."""

@@ -14,6 +14,7 @@ from shampoo_ref.runtime.checkpoint import Checkpoint, capture
 from shampoo_ref.runtime.fork import Fork, fork
 from shampoo_ref.runtime.layout import Slot, narrow_name
 from shampoo_ref.runtime.model import Model
+from shampoo_ref.runtime.placement import state_device, state_devices
 from shampoo_ref.runtime.resume import restore
 from shampoo_ref.runtime.run_step import take_step
 from shampoo_ref.runtime.state import State, restack
@@ -81,18 +82,20 @@ class Optimizer:
         if not strict:
             saved, report = fork([self.method], slots, saved)
             return self.restore(saved, params), report
-        devices = [backend.device(array) for array in arrays.values()]
+        devices = state_devices(backend, [self.method], slots, arrays.values())
         return restore(backend, [self.method], slots, devices, saved)
 
     def read(self, state: State, params: Tree, name: str, entry: str) -> Any:
         """A copy of an entry of the named parameter's state, in its shape or else by block."""
         backend = _backend_of(arrays := named_leaves(params))
-        devices = {key: backend.device(array) for key, array in arrays.items()}
+        devices = {
+            key: state_device(backend, self.method, backend.device(x)) for key, x in arrays.items()
+        }
         return reading.read(backend, [self.method], state, name, entry, devices.get(name))
 
     def metrics(self, state: State) -> dict[str, float]:
         """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
-        return metrics.read(state.logbook, state.slots, state.steps)
+        return metrics.read([self.method], state.logbook, state.slots, state.steps)
 
 
 def from_method(method: Callable[P, Method]) -> Callable[P, Optimizer]:
@@ -117,7 +120,8 @@ def start(backend: Backend, method: Method, arrays: Mapping[str, Array], in_plac
         guards.check_array(backend, array, name)
     state = State(slots_of(method, arrays))
     capacity.check(backend, [method], state.slots, list(arrays.values()), in_place)
-    restack(state, backend, [method], dict(enumerate(map(backend.device, arrays.values()))))
+    devices = state_devices(backend, [method], state.slots, arrays.values())
+    restack(state, backend, [method], dict(enumerate(devices)))
     return state
 
 

@@ -18,6 +18,8 @@ _UNLIKE_LENGTHS = (2, 3, 5, 7, 11, 13, 17, 19)
 def find(methods: Sequence[Method], slots: Sequence[Slot], name: str, entry: str) -> int:
     """The parameter's place among the slots, if it has this entry."""
     names = [slot.name for slot in slots]
+    if not isinstance(name, str):
+        raise TypeError(f"name the parameter, as in {names[0]!r}; got {type(name).__name__}")
     if name not in names:
         raise KeyError(f"there is no parameter {name!r}; the first are {names[:3]}")
     slot = slots[names.index(name)]
@@ -65,7 +67,12 @@ def put_together(method: Method, slot: Slot, regions: Sequence[Entries], entry: 
     """In the parameter's shape if it has that. Otherwise, a list with an array for each block."""
     if _follows_the_blocks(method, slot, entry) and shaped_as_blocks(slot.tiling, regions, entry):
         return as_parameter(slot.tiling, regions, entry)
-    return [of[entry][at, ...] for of in regions for at in range(of[entry].shape[0])]
+    corners = {
+        next(region.boxes(range(at, at + 1))).start: entries[entry][at, ...]
+        for region, entries in zip(slot.tiling.regions, regions, strict=True)
+        for at in range(region.blocks)
+    }
+    return [corners[corner] for corner in sorted(corners)]
 
 
 def _follows_the_blocks(method: Method, slot: Slot, entry: str) -> bool:

@@ -116,10 +116,11 @@ def _refresh_if(
     due: Array, method: Method, step: Step, state: Entries, entries: Entries, trace: Trace
 ) -> Entries:
     """`due` is True or an array. The method may then choose among the blocks."""
-    chooses = type(method).stale is not Method.stale
-    if due is True and not chooses:
+    if due is True and not method.chooses_blocks:
         return _refresh(method, step, state, entries, trace)
     kept = {name: entries[name] for name in state}
+    if method.chooses_blocks:  # The later stages can then tell which blocks it chose.
+        kept["refreshed"] = step.zeros(dtype=step.xp.bool)
 
     def refresh(step: Step, entries: Entries) -> Entries:
         result = _refresh(
@@ -127,7 +128,7 @@ def _refresh_if(
         )
         for name in (name for name in result if name not in state and not name.startswith(LOG)):
             raise blame(method, "roots", f"does not always run, so 'init' must declare {name!r}")
-        return result
+        return result | {"refreshed": step.zeros() == 0} if method.chooses_blocks else result
 
     def refresh_some(given: Entries) -> Entries:
         grad, param, identities = given["/grad"], given.get("/param"), given["/identities"]
@@ -141,6 +142,7 @@ def _refresh_if(
             flags = _stale_blocks(method, step, entries, trace)
         if flags is None:
             return kept | refresh(step, entries)
+        flags = step.select(step.k == method.first_refresh, flags | ~flags, flags)
         stacks = entries | {"/grad": step.grad, "/param": step.param}
         stacks["/identities"] = step.identities and step.identities()
         given = {n: x for n, x in stacks.items() if getattr(x, "shape", ())[:1] == (step.blocks,)}
@@ -197,6 +199,8 @@ def _report(method: Method, stage: str, error: Exception, trace: Trace) -> NoRet
     if is_out_of_memory(error):
         raise error  # Callers retry on their framework's own error.
     failure = blame(method, stage, f"failed with {type(error).__name__}: {error}")
+    if "NoneType" in str(error) and not method.needs_params:
+        failure.add_note("step.param is None unless the method sets needs_params = True.")
     for earlier, result in trace.items():
         for name, value in result.items():
             failure.add_note(f"The {earlier!r} stage had set {name!r} with {_describe(value)}.")

@@ -33,11 +33,12 @@ class _Result(NamedTuple):
 def take_step(methods: Sequence[Method], state: State, model: Model) -> None:
     """Advance `state` and the model. Where they are the user's own, hold signals around this."""
     state.require_whole()
+    model.backend.solver_message = ""
     step = _WholeStep(methods, state, model)
     try:
         devices = model.check()
         with model.together():
-            step.prepare(devices)
+            step.prepare(model.offload(methods, devices))
         step.commit()
     except Exception as error:
         if state.torn:
@@ -86,6 +87,7 @@ class _WholeStep:
                             self._write(number)
         state.torn = model.in_place
         model.finish()
+        model.bring_back()
         for member in state.devices:
             state.steps[member] += 1
         state.torn = False
@@ -104,6 +106,9 @@ class _WholeStep:
         if logs:
             with _LOGGING:
                 metrics.record(self.backend, self.state.logbook, self.state.slots, held.stack, logs)
+        elif self.state.logbook:  # What was logged earlier may no longer hold.
+            for piece in held.stack.pieces:
+                self.state.logbook.pop(self.state.slots[piece.member].name, None)
 
     def _compute(self, number: int, in_place: bool = False) -> _Result:
         backend, (stack, device, old, _) = self.backend, self.state.stacks[number]

@@ -27,7 +27,8 @@ def transpose(
     axes: Sequence[int] | None,
 ) -> tuple[dict[str, Any], Shape, tuple[Entries, ...]]:
     """The new options, shape and regions. By default, the last two axes change places."""
-    rank = len(shape)
+    if (rank := len(shape)) < 2 and axes is None:
+        raise ValueError(f"its shape, {shape}, has no two axes to swap")
     axes = (*range(rank - 2), rank - 1, rank - 2) if axes is None else tuple(axes)
     if sorted(axes) != list(range(rank)):
         raise ValueError(f"{axes} is not an order of the axes of its shape, {shape}")
@@ -48,7 +49,8 @@ def transpose(
         if cuts > 1 and within is not None:
             raise ValueError(
                 "its blocks cut through merged axes whose order changes, as a convolution's do, "
-                "so they would hold other entries"
+                "so they would hold other entries. Leave it out and load with strict=False, or "
+                "train it with block_size=None"
             )
     places = np.arange(len(tiling.regions)).reshape(tiling.runs_per_axis).transpose(turn.of_grid)
     rotated = algorithm == "SOAP"

@@ -223,3 +223,35 @@ def test_a_transformer_in_blocks_goes_on_in_flax():
     for name, update in traverse_util.flatten_dict(jax.device_get(updates), sep=".").items():
         if not name.endswith("key.bias"):  # Its true gradient is zero.
             assert relative_error(update, expected[name]) < 1e-5, name
+
+
+@pytest.mark.parametrize(
+    ("kernels", "outputs"),
+    [
+        ({"Dense_0": (32, 3), "Dense_1": (64, 32), "Dense_2": (16, 64)}, ["Dense_0"]),
+        ({"Dense_9": (8, 8), "Dense_10": (8, 8)}, ["Dense_10"]),
+        ({"cell.dense_i": (8, 48), "cell.dense_h": (16, 48), "dec": (16, 8)}, ["dec"]),
+        ({"Dense_0": (16, 32), "Dense_1": (32, 16), "table": None}, []),
+        ({"time.Dense_0": (4, 8), "time.Dense_1": (8, 6), "conv_out": (3, 3, 6, 3)}, ["conv_out"]),
+        ({"iou_head.proj_out": (8, 3), "iou_head.z": (8, 8)}, ["iou_head.proj_out"]),
+    ],
+)
+def test_the_output_layer_of_a_tree(kernels, outputs):
+    params = {
+        name: {"kernel": np.ones(shape)} if shape else {"embedding": np.ones((50, 16))}
+        for name, shape in kernels.items()
+    }
+    rows = for_jax.recommended().summary(params).parameters
+    assert [row.name.removesuffix(".kernel") for row in rows if row.role == "output"] == outputs
+
+
+def test_an_override_keeps_the_rest_of_a_layout_and_leaves_biases_alone():
+    model = nn.Sequential(nn.Conv2d(4, 6, 3), nn.Linear(6, 6))
+    roles = {"0.*": {"block_size": (None, 18)}, "1.*": "matrix"}
+    rows = for_torch.recommended(model, roles=roles, p=1).summary().parameters
+    assert {row.name: (row.role, row.factors) for row in rows} == {
+        "0.weight": ("convolution", {(6, 6): 2}),
+        "1.weight": ("matrix", {(6, 6): 1}),
+        "0.bias": ("vector", {}),
+        "1.bias": ("vector", {}),
+    }

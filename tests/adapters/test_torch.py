@@ -1,5 +1,6 @@
 """Torch's own conventions, with the real library. The guide is NumPy's run."""
 
+import contextlib
 import copy
 import inspect
 import io
@@ -17,6 +18,7 @@ import shampoo_ref as sr
 from shampoo_ref.adapters import numpy as for_numpy
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
+from shampoo_ref.adapters.torch.precision import full_precision
 from tests.support.expected import exact_total
 from tests.support.interfaces import NumPy, Torch, draw, relative_error, supported
 
@@ -132,6 +134,35 @@ def test_autocast_and_reduced_precision_products_change_nothing(algorithm, devic
             assert torch.equal(updates(), expected)
             assert torch.is_autocast_enabled(device)
         assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "turn_on",
+    [
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    ],
+)
+def test_both_interfaces_to_tf32_agree_in_the_step_and_are_restored(turn_on):
+    products = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+
+    def settings():
+        found = [of.fp32_precision for of in products]
+        for read in (lambda: products[0].allow_tf32, torch.get_float32_matmul_precision):
+            with contextlib.suppress(RuntimeError):
+                found.append(read())
+        return found
+
+    try:
+        turn_on()
+        before = settings()
+        with full_precision():
+            assert settings() == ["ieee", "ieee", False, "highest"]
+        assert settings() == before
     finally:
         torch.set_float32_matmul_precision("highest")
 

@@ -36,7 +36,7 @@ def assert_same(found, expected, tolerance=1e-10):
 @pytest.mark.parametrize("large", [False, True])
 def test_any_layout_on_any_shards_gives_the_single_process_run(four, layout, dtype, large):
     expected, _ = each.run_counting_bytes(each.ODD, None, dtype)
-    call = (on_ranks.screened,) * large + (each.run_counting_bytes, each.ODD, layout, dtype)
+    call = (on_ranks.screened,) * large + (each.run_counting_bytes, each.ODD, layout, dtype, True)
     for found, _ in four(*call):
         assert_same(found, dict(enumerate(expected)))
 
@@ -57,10 +57,11 @@ def test_each_number_travels_once(four, layout, parameter, bytes_per_weight):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("named", "number 0 is 'a', torch.float64 (3, 3) in group 0 on rank 0 but 'c'"),
+        ("named", "number 0 is 'a', torch.float64 (3, 3) on rank 0 but 'c'"),
         ("unnamed", "parameter '0' differs between ranks 0 and 1"),
         ("fewer", "but missing on rank 1"),
-        ("lr", "group 0's lr is 0.25 on rank 0 but 0.5 on rank 1"),
+        ("lr", "the lr of parameter number 0 is 0.25 on rank 0 but 0.5 on rank 1"),
+        ("steps", "the step count of parameter number 0 is 0 on rank 0 but 3 on rank 1"),
     ],
 )
 def test_ranks_that_differ_are_told_how(two, fault, message):

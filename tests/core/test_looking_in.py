@@ -113,3 +113,32 @@ def test_a_fork_that_changes_nothing_is_a_resume(interface):
     np.testing.assert_equal(run.checkpoint().parameters, saved.parameters)
     with pytest.raises(sr.CheckpointError, match="none for parameter 'w'"):
         run.fork(saved.renamed({"w": "other"}))
+
+
+@pytest.mark.parametrize("new", [{"block_size": 8}, {"graft": "adam"}, {"diagonal": True}])
+@pytest.mark.parametrize("source", ["AdamWShampoo", "Muon"])
+def test_after_a_late_fork_steps_are_as_long_as_if_the_run_had_always_been_so(source, new):
+    start, *gradients = draw({"w": (16, 16)}, 110)
+    options = {"betas": (0.9, 0.999), "refresh_every": 10}
+    old = NumPy(source, start, **supported(source, **options)).step(*gradients[:101])
+    always = NumPy("AdamWShampoo", start, **options, **new).step(*gradients[:101])
+    run = NumPy("AdamWShampoo", start, **options, **new, log_metrics=True)
+    run.fork(old.checkpoint())
+    always.optimizer.log_metrics = True
+    for grads in gradients[101:]:
+        ours, theirs = (each.step(grads).metrics()["update_rms/w"] for each in (run, always))
+        assert 0.5 < ours / theirs < 2
+
+
+def test_metrics_forget_a_refresh_from_before_they_were_off():
+    run = NumPy("Shampoo", START, refresh_every=2, log_metrics=True)
+    assert run.metrics() == {}
+    for grads, is_on in zip(GRADIENTS, [True, True, True, False, True], strict=False):
+        run.optimizer.log_metrics = is_on
+        run.step(grads)
+    assert list(run.metrics()) == ["update_rms/w"]
+
+
+def test_blocks_are_read_in_row_major_order():
+    factors = NumPy("Shampoo", {"w": np.zeros((7, 5))}, block_size=3).read("w", "factor1")
+    assert list(map(len, factors)) == [3, 2] * 3

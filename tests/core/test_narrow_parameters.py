@@ -94,3 +94,11 @@ def test_a_penalty_still_gives_exact_zeros():
         param.grad = torch.full((4,), 0.01, dtype=torch.bfloat16)
         optimizer.step()
     assert not param.any()
+
+
+def test_a_pruned_weight_does_not_get_its_old_carry():
+    param, optimizer = in_torch(20)
+    param.data.zero_()
+    optimizer.param_groups[0]["lr"] = 0.0
+    optimizer.step()
+    assert not param.any()

@@ -96,6 +96,19 @@ def test_only_stale_blocks_refresh_and_integer_state_is_saved(interface, tmp_pat
     np.testing.assert_array_equal(run.read("w", "seen"), [True, True, False], strict=True)
 
 
+def test_a_shampoo_that_is_never_stale_has_its_first_roots_and_the_cap(interface):
+    class Never(v.AdamWShampoo):
+        def stale(self, step, state):
+            return step.zeros() > 0
+
+    start, *gradients = draw({"w": (4, 3)}, 6)
+    once = NumPy("AdamWShampoo", start, eps=1e-4, refresh_every=((1, 1), (2, 1000))).step(
+        *gradients
+    )
+    found = interface(Never, start, eps=1e-4).step(*gradients).values()["w"]
+    assert relative_error(found - start["w"], once.values()["w"] - start["w"]) < 1e-9
+
+
 def test_the_other_blocks_do_not_pay():
     with mock.patch.object(Counting, "roots", autospec=True, side_effect=Counting.roots) as roots:
         NumPy(Counting, {"w": np.zeros(5)}, block_size=1).step({"w": np.array([1.0, 0, 0, 1, 0])})

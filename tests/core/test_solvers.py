@@ -1,5 +1,6 @@
 """The Newton–Schulz solver: the same vectors, the same tolerances, and `eigh` where it misses."""
 
+import functools
 import importlib
 
 import numpy as np
@@ -41,11 +42,12 @@ def solve(spectra, exponent, eps, solver, dtype="float64"):
 
 
 @pytest.mark.parametrize("name", ["numpy", "torch", "jax"])
-def test_it_passes_the_vectors(name):
+def test_it_passes_the_vectors(name, device):
+    name = "cupy" if (name, device) == ("numpy", "cuda") else name
     vectors = load_vectors()
     if name == "jax":  # Each case compiles a loop and a fallback for every factor.
         vectors = [v for v in vectors if v.case.algorithm == "inverse_root" or "/tall" in v.case.id]
-    report = check_port(backends.open_backend(name, None, "newton_schulz"), vectors)
+    report = check_port(backends.open_backend(name, device, "newton_schulz"), vectors)
     assert report.verdict == "passed", [r for r in report.results if r.verdict == "failed"][:3]
 
 
@@ -145,6 +147,7 @@ def test_on_a_cpu_the_default_iterates_only_where_that_pays(spectra, eps, iterat
 
 
 def test_on_a_gpu_the_default_depends_on_the_device_and_the_size():
-    assert gpu.eigh_cost("9.0", 64, 1024) == gpu.eigh_cost("8.9", 32, 1024) == np.inf
-    assert gpu.eigh_cost("9.0", 64, 32) == gpu.eigh_cost("9.0", 64, 4096) == 0
-    assert gpu.eigh_cost("8.9", 64, 1024) == 0
+    looped = functools.partial(gpu.eigh_cost, is_batched=False)
+    assert looped("9.0", 64, 1024) == looped("8.9", 32, 1024) == np.inf
+    assert looped("9.0", 64, 32) == looped("9.0", 64, 4096) == looped("8.9", 64, 1024) == 0
+    assert 0 < gpu.eigh_cost("9.0", 64, 1024, is_batched=True) < np.inf

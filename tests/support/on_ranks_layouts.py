@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from shampoo_ref import Checkpoint
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.torch.distributed import traffic
 from shampoo_ref.adapters.torch.distributed.tensors import whole
@@ -32,7 +33,7 @@ def seeded(seed, shape, dtype=torch.float64):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
-def run_counting_bytes(parameters, layout, dtype=torch.float64, steps=3):
+def run_counting_bytes(parameters, layout, dtype=torch.float64, reload=False, steps=3):
     """The parameters after some steps, and the bytes that this rank sent to others in each."""
 
     def placed(tensor, axis):
@@ -55,6 +56,8 @@ def run_counting_bytes(parameters, layout, dtype=torch.float64, steps=3):
             for param, (shape, axis, _) in zip(params, parameters, strict=True):
                 param.grad = placed(seeded(step, shape, dtype), axis)
             optimizer.step()
+            if reload and step == 1:
+                optimizer.load_state_dict(optimizer.state_dict())
     calls = [call.args for call in sent.call_args_list]
     total = sum(x.itemsize * (x.numel() - counts[dist.get_rank()]) for _, x, _, counts, _ in calls)
     return [whole(param).detach().double().numpy() for param in params], total / steps
@@ -74,11 +77,15 @@ def disagree(fault):
     for _, param in named:
         param.grad = torch.ones_like(param)
     is_odd = dist.get_rank() == 1
-    if is_odd and fault != "lr":
+    if is_odd and fault not in ("lr", "steps"):
         named = named[:2] if fault == "fewer" else named[::-1]
     params = [param for _, param in named] if fault == "unnamed" else named
     optimizer = adapter.Shampoo(params, lr=0.5 if is_odd and fault == "lr" else 0.25)
-    return error_of(optimizer.distribute().step)
+    saved = optimizer.checkpoint()
+    optimizer.distribute()
+    if is_odd and fault == "steps":
+        optimizer.restore(Checkpoint({n: x._replace(steps=3) for n, x in saved.parameters.items()}))
+    return error_of(optimizer.step)
 
 
 def call_alone(other_steps):

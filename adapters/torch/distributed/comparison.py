@@ -3,13 +3,14 @@
 import itertools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shampoo_ref.adapters.torch.distributed import tensors
+from shampoo_ref.algorithms.declarations import without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.layout import Slot
@@ -18,14 +19,15 @@ _SAMPLE = 4096
 _ROUNDING = 1e-3  # Ranks with other processors may clip a gradient a little differently.
 
 
-def describe(methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> dict[str, Any]:
+def describe(
+    methods: Sequence[Method], slots: Mapping[Tensor, Slot], steps: Sequence[int]
+) -> dict[str, Any]:
     groups = sorted({slot.group for slot in slots.values()})
     return {
-        "parameters": [
-            f"{slot.name!r}, {param.dtype} {slot.tiling.shape} in group {slot.group}"
-            for param, slot in slots.items()
-        ],
-        "options": {str(group): vars(methods[group]) for group in groups},
+        "parameters": [f"{x.name!r}, {param.dtype} {x.tiling.shape}" for param, x in slots.items()],
+        "groups": [slot.group for slot in slots.values()],
+        "steps": list(steps),
+        "options": {str(n): without(vars(methods[n]), "state_device") for n in groups},
         "missing": [slot.name for param, slot in slots.items() if param.grad is None],
     }
 
@@ -38,14 +40,10 @@ def difference(described: Mapping[int, Mapping[str, Any]]) -> Exception:
     """The error for descriptions whose digests differ."""
     (first, ours), *others = described.items()
     for rank, theirs in others:
-        pairs = itertools.zip_longest(ours["parameters"], theirs["parameters"], fillvalue="missing")
-        for place, (one, other) in enumerate(pairs):
-            if one != other:
-                return _error(f"parameter number {place}", (first, one), (rank, other))
-        for group, options in ours["options"].items():
-            for name, one in options.items():
-                if repr(one) != repr(other := theirs["options"][group].get(name)):
-                    return _error(f"group {group}'s {name}", (first, one), (rank, other))
+        facts = itertools.zip_longest(_facts(ours), _facts(theirs), fillvalue=("", "missing"))
+        for (what, one), (same, other) in facts:
+            if repr(one) != repr(other):
+                return _error(what or same, (first, one), (rank, other))
     missing = [set(each["missing"]) for each in described.values()]
     name = min(set.union(*missing) - set.intersection(*missing), default="")
     return guards.BadStepError(
@@ -72,6 +70,15 @@ def require_equal_replicas(found: Mapping[int, Mapping[str, list[float]]]) -> No
                     f"{first} and {rank}. Every rank must list the same parameters in the same "
                     "order, and average their gradients, as DDP does. Nothing has changed"
                 )
+
+
+def _facts(described: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for place, name in enumerate(described["parameters"]):
+        yield f"parameter number {place}", name
+        for option, value in described["options"][str(described["groups"][place])].items():
+            yield f"the {option} of parameter number {place}", value
+        yield f"the step count of parameter number {place}", described["steps"][place]
+        yield f"the group of parameter number {place}", described["groups"][place]
 
 
 def _sums(array: Tensor) -> list[float]:

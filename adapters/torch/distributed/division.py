@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shampoo_ref.adapters.torch.distributed import routes, tensors
@@ -124,7 +125,9 @@ class Divisions:
                 parts = [[mine] * (rank in receivers) for rank in range(team.size)]
                 each = math.prod(shape) * (team.rank in receivers)
                 sizes = [len(share[number]) * each for share in shares]
-                full = team.exchange(parts, sizes, mine, is_local=False)().view(-1, *shape)
+                by_rank = team.exchange(parts, sizes, mine, is_local=False)().split(sizes)
+                order = np.argsort([share[number].start for share in shares])
+                full = torch.cat([by_rank[rank] for rank in order]).view(-1, *shape)
                 regions[number][name] = (
                     tensors.shard_evenly(full, param) if to == "shards" else full.cpu()
                 )

@@ -25,12 +25,12 @@ _CALLS = (
     "read",
     "metrics",
 )
-_ADVICE = (
-    "Once blocks are divided, every rank must make the same calls, so DDP.join() with uneven "
-    "inputs cannot work. Where only rank 0 saves, call consolidate_state_dict() on every rank "
-    "first. Hugging Face's Trainer does so if its callbacks have ConsolidateState(), from "
-    "shampoo_ref.adapters.torch.trainer. Nothing has changed"
-)
+_ADVICE = {
+    "step": " So DDP.join() with uneven inputs cannot work.",
+    "state_dict": " For rank 0 to call it alone, and for no other rank to, every rank must first "
+    "call consolidate_state_dict(). Hugging Face's Trainer does so if its callbacks have "
+    "ConsolidateState(), from shampoo_ref.adapters.torch.trainer.",
+}
 _groups: dict[Any, Any] = {}
 
 
@@ -55,12 +55,12 @@ class Meeting:
                 if not any(had_groups) or time.monotonic() - start > self.patience / 2:
                     raise RuntimeError(
                         f"rank {dist.get_rank()} called {call}, but not every other rank did "
-                        f"within optimizer.patience, {self.patience:g} s. {_ADVICE}"
+                        f"within optimizer.patience, {self.patience:g} s. {_advice(call)}"
                     ) from error
         if highest != -lowest:
             raise RuntimeError(
                 f"one rank called {_CALLS[-lowest]} while another called {_CALLS[highest]}. "
-                + _ADVICE
+                + _advice(_CALLS[highest])
             )
         return found
 
@@ -94,3 +94,8 @@ class Meeting:
                 list(team), timeout, "gloo", use_local_synchronization=True
             )
         return _groups[key]
+
+
+def _advice(call: str) -> str:
+    hint = _ADVICE.get(call, "")
+    return f"Once blocks are divided, every rank must call {call}.{hint} Nothing has changed"

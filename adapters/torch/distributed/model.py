@@ -39,7 +39,8 @@ class DistributedModel(Model):
         pairs = list(zip(params, self.slots, strict=True))
         self.divisions = [divisions.by_param.get(x) or alone(x, slot) for x, slot in pairs]
         self.divided = {param: slot for param, slot in pairs if param in divisions.by_param}
-        self.description = comparison.describe(methods, self.divided)
+        steps = [state.steps.get(m, 0) for m, param in enumerate(params) if param in self.divided]
+        self.description = comparison.describe(methods, self.divided, steps)
         self.methods, self.shrinks = list(methods), [0.0] * len(methods)
         sharded = {slot.group for param, slot in pairs if tensors.is_sharded(param)}
         for group in sharded - {slot.group for slot in self.slots if slot.narrow}:
@@ -99,6 +100,15 @@ class DistributedModel(Model):
                 del left[number]
             self.state.torn = True
             self._send_next()
+
+    def copy_to(self, member: int, device: Any) -> None:
+        """The results are written into the shards, so nothing is brought back."""
+        for arrays in (self.params, self.grads):
+            held = arrays[member]
+            if isinstance(held, list):
+                arrays[member] = [None if rows is None else rows.to(device) for rows in held]
+            elif held is not None:
+                arrays[member] = held.to(device)
 
     def waits(self, member: int) -> bool:
         return False  # Only until its bucket is whole.
@@ -194,4 +204,5 @@ def _without_decay(method: Method) -> Method | None:
     plain = method.with_traced({"weight_decay": 0.0})
     is_ours = getattr(built_in, type(method).__name__, None) is type(method)
     only_shrinks = method.lr * method.weight_decay <= 1  # So it cannot overflow.
-    return plain if is_ours and only_shrinks and not plain.needs_params else None
+    is_read = plain.needs_params or method.log_metrics  # The update's metric includes the decay.
+    return plain if is_ours and only_shrinks and not is_read else None

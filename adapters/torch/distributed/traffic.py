@@ -113,6 +113,7 @@ def _outgoing(result: Result) -> list[Tensor]:
     else:
         whole = _merged(division, before)
         olds = [whole[box.slices] for _, box in division.boxes]
+    updates = [x.to(old.device) for x, old in zip(updates, olds, strict=True)]
     if result.shrink:
         updates = [x.add(old, alpha=-result.shrink) for x, old in zip(updates, olds, strict=True)]
     return [old + update for old, update in zip(olds, updates, strict=True)]

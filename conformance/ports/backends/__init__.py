@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 
 from shampoo_ref.conformance.model import Case, Outputs, Profile
 from shampoo_ref.conformance.port import Capabilities, Port, Unavailable
@@ -23,7 +24,8 @@ def open_backend(name: str, device: str | None = None, solver: str | None = None
 class _Backend(Port):
     def __init__(self, name: str, device: str | None, solver: str | None) -> None:
         self.name, self.device, self.solver = name, device, solver
-        self.threads = 2 if name == "jax" else 1  # Compiling releases the GIL.
+        # Compiling takes nearly all of JAX's time, and releases the GIL.
+        self.threads = min(os.cpu_count() or 1, 8) if name == "jax" else 1
 
     @functools.cached_property
     def _port(self) -> Port:

@@ -59,7 +59,7 @@ class Muon(MixedMethod):
         if isinstance(self.coefficients[0], tuple) and len(self.coefficients) != self.iterations:
             raise ValueError(
                 f"coefficients has {len(self.coefficients)} sets, but iterations is "
-                f"{self.iterations!r}. Give one set, or one for each iteration"
+                f"{self.iterations!r}. Give a set for each iteration, or a bare (a, b, c)"
             )
 
     @property
