@@ -11,6 +11,7 @@ import importlib.util
 import io
 import logging
 import math
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -26,10 +27,12 @@ from benchmarks.workloads import Workload
 from shampoo_ref.adapters import jax as our_jax
 from shampoo_ref.adapters import numpy as our_numpy
 from shampoo_ref.adapters import torch as our_torch
-from shampoo_ref.runtime.checkpoint import recorded_options
+from shampoo_ref.recipe.settings import RECOMMENDED
+from shampoo_ref.runtime.fork import fork
+from shampoo_ref.runtime.pure import slots_of
 
 # Meta's holds lr in float32. ε is large enough that float32 state can agree with float64.
-LR, EPS = 2.0**-6, 1e-4
+LR, EPS = 2.0**-6, 1e-5
 DTYPES = ("float32", "float64")
 PEERS = {"Meta": "distributed_shampoo", "Google": "precondition"}
 
@@ -89,7 +92,8 @@ class Cell:
     ) -> Runner:
         options = self.options(dtype) | more
         method = getattr(sr.methods, algorithm)(LR, **options)
-        saved, turn = _for_method(warm, method), self.warm_up % len(self.gradients)
+        slots = slots_of(method, {str(at): x for at, x in enumerate(self.gradients[0])})
+        saved, turn = fork([method], slots, warm)[0], self.warm_up % len(self.gradients)
         gradients = self.gradients[turn:] + self.gradients[:turn]
         if interface == "core":
             return runners.on_core(sr.Optimizer(method), gradients, saved)
@@ -134,33 +138,40 @@ class Cell:
         return {f"Google float32 {form}": functools.partial(start, form) for form in forms}
 
 
-def meta_optimizer(cell: Cell, form: str, dtype: str, params: Any, distributed: Any = None) -> Any:
+def meta_optimizer(
+    cell: Cell,
+    form: str,
+    dtype: str,
+    params: Any,
+    distributed: Any = None,
+    exponent: float | None = None,
+    **more: Any,
+) -> Any:
     import distributed_shampoo as meta
 
     logging.getLogger(meta.__name__).setLevel(logging.ERROR)  # It lists the defaults it fills in.
     kind = getattr(torch, dtype)
+    shared = {
+        "factor_matrix_dtype": kind,
+        "inverse_exponent_override": {2: exponent} if exponent else {},
+    }
     if form == "roots":
-        config = meta.RootInvShampooPreconditionerConfig(
-            factor_matrix_dtype=kind, inv_factor_matrix_dtype=kind
-        )
+        config = meta.RootInvShampooPreconditionerConfig(**shared, inv_factor_matrix_dtype=kind)
     else:
         config = meta.EigendecomposedShampooPreconditionerConfig(
-            factor_matrix_dtype=kind,
-            factor_matrix_eigenvectors_dtype=kind,
-            factor_matrix_eigenvalues_dtype=kind,
+            **shared, factor_matrix_eigenvectors_dtype=kind, factor_matrix_eigenvalues_dtype=kind
         )
     return meta.DistributedShampoo(
         params,
         lr=LR,
-        betas=(0.95, 0.95),
         epsilon=EPS,
-        use_bias_correction=False,
         max_preconditioner_dim=cell.workload.block_size,
         precondition_frequency=cell.every,
         preconditioner_config=config,
         distributed_config=(distributed or meta.SingleDeviceDistributedConfig)(
             target_parameter_dimensionality=math.inf
         ),
+        **{"betas": (0.95, 0.95), "use_bias_correction": False} | more,
     )
 
 
@@ -196,22 +207,82 @@ def _google(cell: Cell, form: str) -> optax.GradientTransformation:
     return optax.chain(shifted, optax.scale(-LR)) if form == "tearfree" else shifted
 
 
-def _for_method(warm: sr.Checkpoint, method: sr.methods.Method) -> sr.Checkpoint:
-    """The same momentum and factors. The next step overwrites the roots and the cap."""
+class RecommendedCell(Cell):
+    """`recommended`, and Meta's with the same groups, blocks, exponent, graft and refreshes.
 
-    def convert(entries: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        if method.keeps_roots:
-            entries = entries | {"refresh_norm": np.zeros(len(entries["factor0"]))}
+    Meta's has no relative ridge, gain or Nesterov step, so it is checked against ours without
+    them. Torch's fused AdamW, its quickest choice, takes its other parameters.
+    """
+
+    def __init__(self, workload: Workload, device: str = "cpu") -> None:
+        super().__init__(workload, RECOMMENDED["refresh_every"], device)
+
+    def _recommended(self, params: list[torch.Tensor], **options: Any) -> Any:
+        model = self.workload.model()
+        for (name, _), param in zip(list(model.named_parameters()), params, strict=True):
+            owner, _, own = name.rpartition(".")
+            setattr(model.get_submodule(owner), own, param)
+        return our_torch.recommended(model, LR, eps=EPS, **options)
+
+    def _started(self, build: Callable[..., Any]) -> Runner:
+        return self.warmed(runners.on_torch(build, self.gradients, self.device))
+
+    def exact_for_peer(self) -> np.ndarray:
+        plain = {
+            "relative_ridge": 0.0,
+            "graft_gain": 1.0,
+            "nesterov": False,
+            "start_step": self.every,
+        }
+
+        def build(params: list[torch.Tensor]) -> Any:
+            optimizer = self._recommended(params, **plain)
+            for group in optimizer.param_groups:
+                group["graft_gain"] = 1.0
+            return optimizer
+
+        return runners.next_update(self._started(build))
+
+    def ours(self, algorithm: str) -> tuple[np.ndarray, dict[str, Callable[[], Runner]]]:
+        def start(dtype: str, **more: Any) -> Runner:
+            options = {"state_dtype": dtype, "start_step": self.every} | more
+            return self._started(functools.partial(self._recommended, **options))
+
+        exact = runners.next_update(start("float64", solver="eigh"))
+        return exact, {f"Torch {dtype}": functools.partial(start, dtype) for dtype in DTYPES}
+
+    def meta(self) -> dict[str, Callable[[], Runner]]:
+        def build(form: str, dtype: str, params: list[torch.Tensor]) -> Any:
+            import distributed_shampoo as meta
+
+            groups, betas = self._recommended(params).param_groups, RECOMMENDED["betas"]
+            others = [x for group in groups if group["diagonal"] for x in group["params"]]
+            folded = {x: x.detach().flatten(1) for x in params if all(x is not y for y in others)}
+            matrices = [
+                {
+                    "params": [folded[x] for x in g["params"]],
+                    "max_preconditioner_dim": g["block_size"],
+                }
+                for g in groups
+                if not g["diagonal"]
+            ]
+            more = {"betas": betas, "use_bias_correction": True}
+            more["grafting_config"] = meta.AdamPreconditionerConfig(beta2=betas[1], epsilon=1e-8)
+            shampoo = meta_optimizer(self, form, dtype, matrices, exponent=0.5, **more)
+            adamw = torch.optim.AdamW(others, LR, betas, weight_decay=0.0, fused=True)
+
+            def step() -> None:
+                for param, matrix in folded.items():
+                    matrix.grad = param.grad.flatten(1)
+                shampoo.step()
+                adamw.step()
+
+            return types.SimpleNamespace(step=step)
+
         return {
-            name: array.astype(method.state_dtype, copy=False)
-            for name, array in entries.items()
-            if method.keeps_roots or not name.startswith("root")
+            f"Meta {dtype} {form}": functools.partial(
+                self._started, functools.partial(build, form, dtype)
+            )
+            for dtype in DTYPES
+            for form in ("roots", "eigenvectors")
         }
-
-    options = recorded_options(method)
-    return sr.Checkpoint(
-        {
-            name: saved._replace(options=options, regions=tuple(map(convert, saved.regions)))
-            for name, saved in warm.parameters.items()
-        }
-    )

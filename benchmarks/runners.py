@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Sets of gradients, which a runner cycles through.
-Gradients = list[list[np.ndarray]]
+Gradients = list[list[np.ndarray]]  # Sets of them, which a runner cycles through.
 
 
 class Runner(NamedTuple):

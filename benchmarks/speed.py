@@ -5,6 +5,7 @@ A peer is used where it is importable. Each contender's update is first compared
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,88 +14,80 @@ from typing import Any
 import torch
 
 from benchmarks import runners, speed_report
-from benchmarks.contenders import DTYPES, PEERS, Cell, is_importable
+from benchmarks.contenders import DTYPES, PEERS, Cell, RecommendedCell, is_importable
 from benchmarks.machine import describe_machine
-from benchmarks.memory import peak_megabytes
 from benchmarks.timing import interleave
-from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, by_name
+from benchmarks.workloads import NAMES, USUAL, by_name
 from shampoo_ref.adapters.torch.backend import BACKEND, spread
 
 # A wrong exponent, side or schedule is off by far more. float32 alone can cost a percent.
 _SAME_COMPUTATION = 0.05
-_LARGE_BLOCK = 128
+_LARGE_BLOCK = 256
 
 
 def measure(cell: Cell, skip: list[str], rounds: int) -> dict[str, Any]:
     results: dict[str, dict[str, float]] = {}
-    for algorithm, peer, peers in (
-        ("AdamWShampoo", "Meta", cell.meta),
-        ("Shampoo", "Google", cell.google),
-    ):
+    is_recommended = isinstance(cell, RecommendedCell)
+    contests = [("AdamWShampoo", "Meta", cell.meta), ("Shampoo", "Google", cell.google)]
+    for algorithm, peer, peers in contests[: 1 if is_recommended or "JAX" in skip else 2]:
         exact, starts = cell.ours(algorithm)
         starts |= peers() if is_importable(peer) else {}
-        started = {
-            name: start() for name, start in starts.items() if not set(name.split()) & set(skip)
-        }
-        errors = {
-            name: runners.distance(runners.next_update(r), exact) for name, r in started.items()
-        }
-        steps = {name: runner.step for name, runner in started.items()}
-        for name, error in errors.items():
-            if not error < _SAME_COMPUTATION:
-                if not name.startswith(peer):
-                    sys.exit(f"{name} is {error:.1e} from the exact step on {cell.workload.name}")
+        theirs = cell.exact_for_peer() if is_recommended else exact
+        steps, found = {}, {}
+        for name in (name for name in starts if not any(word in name for word in skip)):
+            runner, is_peer = starts[name](), name.startswith(peer)
+            error = runners.distance(runners.next_update(runner), theirs if is_peer else exact)
+            if error < _SAME_COMPUTATION:
+                steps[name] = runner.step
+                found[name] = {"error": error, "compile_s": runner.compile_seconds}
+                found[name] |= _gpu_peak(name, runner.step, cell)
+            elif is_peer:
                 print(f"{name} is {error:.1e} from the exact step: left out", file=sys.stderr)
-                del steps[name]
-        peaks = {name: _first_cycle(name, step, cell) for name, step in steps.items()}
-        if algorithm == "AdamWShampoo" and cell.device == "cpu" and "floor" not in skip:
-            steps |= _floors(cell)
+            else:
+                sys.exit(f"{name} is {error:.1e} from the exact step on {cell.workload.name}")
+        if peer == "Meta" and cell.device == "cpu" and "floor" not in skip:
+            steps |= _floors(cell, starts["Torch float64"]().optimizer.summary())
         for name, timing in interleave(steps, cell.every, rounds).items():
-            results[name] = {"ms": timing.median, "spread": timing.spread}
-            if name in started:
-                results[name] |= {"error": errors[name], "compile_s": started[name].compile_seconds}
-                results[name] |= peaks[name]
-    state = speed_report.state_megabytes(cell)
-    return {"workload": cell.workload.name, "every": cell.every, "state_mb": state, "of": results}
+            results[name] = {"ms": timing.median, "spread": timing.spread} | found.get(name, {})
+    setting = "recommended" if is_recommended else f"F = {cell.every}"
+    return {"workload": cell.workload.name, "setting": setting, "of": results}
 
 
-def _first_cycle(name: str, step: Callable[[], object], cell: Cell) -> dict[str, float]:
-    """An untimed cycle, which shows the peak memory."""
-
-    def cycle() -> None:
-        for _ in range(cell.every):
-            step()
-
-    if cell.device == "cpu" and "float64" in name:
-        return {"peak_mb": peak_megabytes(cycle)}
-    if cell.device != "cpu" and name.startswith(("Torch", "Meta")):
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        cycle()
-        return {"peak_mb": (torch.cuda.max_memory_allocated() - held) / 1e6}
-    return {}
-
-
-def _floors(cell: Cell) -> dict[str, Callable[[], object]]:
-    """Only the `eigh` calls and products that a transformer's step needs, on our threads."""
-    size = cell.workload.block_size
-    if size < _LARGE_BLOCK:
+def _gpu_peak(name: str, step: Callable[[], object], cell: Cell) -> dict[str, float]:
+    """Above what was held before an untimed cycle."""
+    if cell.device == "cpu" or not name.startswith(("Torch", "Meta")):
         return {}
-    blocks = sum(rows * columns for rows, columns in cell.workload.shapes) // size**2
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    for _ in range(cell.every):
+        step()
+    return {"peak_mb": (torch.cuda.max_memory_allocated() - held) / 1e6}
+
+
+def _floors(cell: Cell, summary: Any) -> dict[str, Callable[[], object]]:
+    """Only the `eigh` calls and the products, on our threads."""
+    if cell.workload.block_size < _LARGE_BLOCK:
+        return {}
+    rows = [row for row in summary.parameters if row.factors]
+    blocks = [block for row in rows for block, count in row.blocks.items() for _ in range(count)]
 
     def floor(dtype: str) -> Callable[[], object]:
-        grad = torch.randn(1, size, size, dtype=getattr(torch, dtype))
-        factor, taken = grad @ grad.mT, [0]
+        sides = [
+            (block[at], math.prod(block) // block[at])
+            for block in blocks
+            for at in range(len(block))
+        ]
+        grads = {side: torch.randn(1, *side, dtype=getattr(torch, dtype)) for side in set(sides)}
+        factors, taken = {side: grad @ grad.mT for side, grad in grads.items()}, [0]
 
-        def side(refresh: bool) -> None:
-            BACKEND.gram(grad), BACKEND.matmul(factor, grad)
-            if refresh:
-                BACKEND.gram(torch.linalg.eigh(factor)[1])
+        def work(side: tuple[int, int]) -> None:
+            BACKEND.gram(grads[side]), BACKEND.matmul(factors[side], grads[side])
+            if taken[0] % cell.every == 0:
+                BACKEND.gram(torch.linalg.eigh(factors[side])[1])
 
         def step() -> None:
             taken[0] += 1
-            sides = [taken[0] % cell.every == 0] * 2 * blocks
-            spread(side, sides, [1] * len(sides), torch.get_num_threads())
+            spread(work, sides, list(map(math.prod, sides)), torch.get_num_threads())
 
         return step
 
@@ -103,12 +96,14 @@ def _floors(cell: Cell) -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", help=NAMES)
     parser.add_argument(
-        "--workloads", nargs="+", help="matrix, conv, gpt2, resnet50 or WIDTHxLAYERS"
+        "--settings",
+        nargs="+",
+        default=["1", "12", "recommended"],
+        help="recommended, or a refresh_every for the paper's algorithm",
     )
-    parser.add_argument("--every", nargs="+", type=int, default=[1, 20], help="refresh_every")
-    parser.add_argument("--decay", type=float, default=0.0, help="of the gradients' spectrum")
-    parser.add_argument("--skip", nargs="+", default=[], help="such as core, floor or Google")
+    parser.add_argument("--skip", nargs="+", default=["core"], help="such as NumPy, floor or JAX")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, help="every number; written after each cell")
@@ -117,12 +112,14 @@ def main() -> None:
     for peer, package in PEERS.items():
         if not is_importable(peer):
             print(f"{peer}'s {package} is not importable, so it is left out.")
-    usual = WORKLOADS if args.device == "cpu" else GPU_WORKLOADS
     run = {"machine": describe_machine(args.device), "cells": []}
-    for workload in map(by_name, args.workloads) if args.workloads else usual:
-        for every in args.every:
-            print(f"{workload.name}, refresh_every={every}", file=sys.stderr)
-            cell = Cell(workload._replace(decay=args.decay), every, args.device)
+    for workload in map(by_name, args.workloads or USUAL[args.device]):
+        for setting in args.settings:
+            print(f"{workload.name}, {setting}", file=sys.stderr)
+            if setting == "recommended":
+                cell: Cell = RecommendedCell(workload, args.device)
+            else:
+                cell = Cell(workload, int(setting), args.device)
             run["cells"].append(measure(cell, args.skip, args.rounds))
             if args.json:
                 args.json.write_text(json.dumps(run, indent=1))
