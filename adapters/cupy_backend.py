@@ -1,15 +1,13 @@
 """CuPy's side of the core's seams."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import cupy
 import cupyx
 
 from shampoo_ref.adapters.tuning import gpu
 from shampoo_ref.backend import Array, Backend
-
-T = TypeVar("T")
 
 
 class CuPyBackend(Backend):
@@ -34,9 +32,6 @@ class CuPyBackend(Backend):
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
-
-    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
-        return function()
 
     def small_model(self, device: Any) -> float:
         return gpu.SMALL_MODEL

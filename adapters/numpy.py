@@ -37,9 +37,6 @@ class NumPyBackend(Backend):
     def workers(self, device: Any) -> int:
         return _blas_threads()
 
-    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
-        return function() if any(flags.tolist()) else otherwise
-
     def magnitude(self, array: Array) -> Array:
         flat = array.ravel("K")
         return math.sqrt(np.einsum("i,i", flat, flat))  # `dot` would wake BLAS's threads.
@@ -48,8 +45,8 @@ class NumPyBackend(Backend):
         flat = stack.reshape(len(stack), math.prod(stack.shape[1:]))
         return np.sqrt(np.vecdot(flat, flat))
 
-    def norms_if_moderate(self, stack: Array) -> Array | None:
-        return norms if cpu.are_moderate(norms := self.norms(stack)) else None
+    def looks_freely(self, array: Array) -> bool:
+        return True
 
     def device(self, array: Array) -> Any:
         return "cpu"

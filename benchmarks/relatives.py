@@ -10,6 +10,7 @@ import itertools
 import logging
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,17 +22,20 @@ import torch
 
 from benchmarks.runners import Gradients, Runner, on_jax, on_numpy, on_torch
 from benchmarks.timing import interleave, table
-from benchmarks.workloads import Shape, Workload, by_name
+from benchmarks.workloads import NAMES, USUAL, Workload, by_name
 from shampoo_ref.adapters import jax as our_jax
 from shampoo_ref.adapters import numpy as our_numpy
 from shampoo_ref.adapters import torch as our_torch
+from shampoo_ref.conformance.oracle.run import block_indices
 
 LR, BETAS, EVERY = 2.0**-6, (0.875, 0.9375), 10
 # optax corrects the bias of Nesterov's two terms apart, so only plain momentum is the same.
 OPTIONS = {"SOAP": {"refresh_every": EVERY}, "Muon": {"nesterov": False, "scale": "adamw"}}
-WORKLOADS = ["matrix", "32x8", "conv", "128x4", "256x1"]
-# SOAP has no peer in JAX, and takes long to compile, so `--backends` must ask for it.
-BACKENDS = {"SOAP": ["NumPy", "Torch"], "Muon": ["NumPy", "Torch", "JAX"]}
+# Each of ours, and the peers whose fastest it is measured against.
+CONTESTS = {
+    "Muon": {"Torch": ["torch.optim (bfloat16)"], "JAX": ["optax"]},
+    "SOAP": {"Torch": ["pytorch-optimizer", "Meta"]},
+}
 
 
 class Contender(NamedTuple):
@@ -39,7 +43,6 @@ class Contender(NamedTuple):
 
     start: Callable[[Gradients], Runner]
     tolerance: float | None = 1e-3
-    ranked: bool = True
 
 
 def ours(algorithm: str, dtype: str) -> dict[str, Contender]:
@@ -70,7 +73,7 @@ def peers(algorithm: str, dtype: str) -> dict[str, Contender]:
         )
         found = {"optax": Contender(partial(on_jax, muon))}
         if dtype == "float32":
-            found["torch.optim (bfloat16)"] = Contender(partial(on_torch, rounded), 0.15, False)
+            found["torch.optim (bfloat16)"] = Contender(partial(on_torch, rounded), 0.15)
     if importlib.util.find_spec("distributed_shampoo"):
         build = partial(meta, algorithm, getattr(torch, dtype))
         found["Meta"] = Contender(partial(on_torch, build), None if algorithm == "SOAP" else 1e-3)
@@ -110,15 +113,14 @@ def meta(algorithm: str, dtype: torch.dtype, params: list[torch.Tensor]) -> Any:
 
 def gradients_for(algorithm: str, workload: Workload, dtype: str) -> Gradients:
     """Not every peer cuts blocks or folds tensors, so all get the shapes ready made."""
-    shapes: list[Shape] = []
-    for shape in workload.shapes:
-        if algorithm == "SOAP":
-            block = tuple(min(size, workload.block_size) for size in shape)
-            shapes += [block] * (math.prod(shape) // math.prod(block))
-        elif len(shape) > 1:
-            shapes.append((shape[0], math.prod(shape[1:])))
-    drawn = workload._replace(shapes=shapes).gradients()
-    return [[grad.astype(dtype) for grad in grads] for grads in drawn]
+
+    def ready(grad: np.ndarray) -> list[np.ndarray]:
+        if algorithm == "Muon":
+            return [grad.reshape(len(grad), -1)] * (grad.ndim > 1)
+        blocks = block_indices(grad.shape, {"block_size": workload.block_size})
+        return [grad.ravel()[block] for block in blocks]
+
+    return [[x.astype(dtype) for grad in of for x in ready(grad)] for of in workload.gradients()]
 
 
 def verify(algorithm: str, contenders: dict[str, Contender], dtype: str) -> None:
@@ -135,50 +137,47 @@ def verify(algorithm: str, contenders: dict[str, Contender], dtype: str) -> None
             raise SystemExit(f"{name}'s {algorithm} differs from ours by {error:.1e} in {dtype}")
 
 
-def compare(
-    algorithm: str, dtype: str, backends: list[str], workloads: list[str], rounds: int
-) -> str:
-    mine, theirs = ours(algorithm, dtype), peers(algorithm, dtype)
-    mine, reference = {name: mine[name] for name in backends}, {"NumPy": mine["NumPy"]}
-    verify(algorithm, reference | mine | theirs, dtype)
-    cycle, rows = EVERY if algorithm == "SOAP" else 1, []
-    speedups: dict[str, list[float]] = {name: [] for name in mine}
-    for workload in workloads:
-        gradients = gradients_for(algorithm, by_name(workload), dtype)
-        steps = {name: each.start(gradients).step for name, each in (mine | theirs).items()}
-        for step in [*steps.values()] * 2:  # Past compilation, and SOAP's first step.
-            step()
-        times = interleave(steps, cycle, rounds)
-        fastest = min((name for name in theirs if theirs[name].ranked), key=times.__getitem__)
-        for name in mine:
-            speedups[name].append(times[fastest].median / times[name].median)
-        rows.append(
-            [workload, *times.values(), fastest, *(f"{s[-1]:.1f}×" for s in speedups.values())]
-        )
-    means = [f"**{statistics.geometric_mean(found):.1f}×**" for found in speedups.values()]
-    rows.append(["geometric mean", *[""] * (len(mine | theirs) + 1), *means])
-    header = [f"{algorithm}, {dtype}, ms", *mine, *theirs, "fastest peer"]
-    header += [f"{name} speed-up" for name in mine]
-    return table(header, rows)
+def speedups(algorithm: str, dtype: str, workload: str, rounds: int) -> dict[str, float]:
+    contenders = ours(algorithm, dtype) | peers(algorithm, dtype)
+    contests = {
+        mine: present
+        for mine, theirs in CONTESTS[algorithm].items()
+        if (present := [name for name in theirs if name in contenders])
+    }
+    timed = {
+        name: contenders[name] for mine, theirs in contests.items() for name in (mine, *theirs)
+    }
+    verify(algorithm, {"NumPy": contenders["NumPy"]} | timed, dtype)
+    gradients = gradients_for(algorithm, by_name(workload), dtype)
+    steps = {name: contender.start(gradients).step for name, contender in timed.items()}
+    for step in [*steps.values()] * 2:  # Past compilation, and SOAP's first step.
+        step()
+    times = interleave(steps, EVERY if algorithm == "SOAP" else 1, rounds)
+    return {
+        f"{algorithm} in {mine}, {dtype}": min(times[x].median for x in theirs) / times[mine].median
+        for mine, theirs in contests.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algorithms", nargs="+", choices=list(OPTIONS), default=list(OPTIONS))
-    dtypes = ["float64", "float32"]
+    parser.add_argument("--algorithms", nargs="+", choices=list(CONTESTS), default=list(CONTESTS))
+    dtypes = ["float32", "float64"]
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
-    parser.add_argument(
-        "--workloads", nargs="+", default=WORKLOADS, help="matrix, conv or WIDTHxLAYERS"
-    )
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS["Muon"])
+    parser.add_argument("--workloads", nargs="+", default=USUAL["cpu"], help=NAMES)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if not importlib.util.find_spec("distributed_shampoo"):
         print("Meta's distributed_shampoo is not importable, so it is left out.\n")
-    for algorithm, dtype in itertools.product(args.algorithms, args.dtypes):
-        backends = args.backends or BACKENDS[algorithm]
-        results = compare(algorithm, dtype, backends, args.workloads, args.rounds)
-        print(results, end="\n\n", flush=True)
+    found = defaultdict(list)
+    for cell in itertools.product(args.algorithms, args.dtypes, args.workloads):
+        for name, speedup in speedups(*cell, args.rounds).items():
+            found[name].append(speedup)
+    rows = [
+        [name, *(f"{x:.2f}" for x in of), f"**{statistics.geometric_mean(of):.2f}**"]
+        for name, of in found.items()
+    ]
+    print(table(["the peer's time over ours", *args.workloads, "geometric mean"], rows))
 
 
 if __name__ == "__main__":

@@ -62,9 +62,6 @@ class JaxBackend(Backend):
         lower = self.batched(jnp.linalg.cholesky, matrices)
         return lambda right: self.batched(substitute, (lower, right))
 
-    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
-        return function()
-
     def eigh_cost(self, matrices: Array) -> float:
         bits = 8 * matrices.dtype.itemsize
         if jax.default_backend() == "cpu":

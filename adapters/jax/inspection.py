@@ -31,7 +31,7 @@ def no_logs(method: Method, slots: Sequence[Slot], stack: Stack, entries: Entrie
             BACKEND, stack.blocks, stack.block, zeros.dtype, None, jnp.int32(1), zeros, zeros
         )
         step.identities = lambda: jnp.asarray(identities(slots, stack))
-        return advance_with_carry(method, step, entries, stack.narrow, may_refresh=None)[1]
+        return advance_with_carry(method, step, entries, stack.narrow, always_refresh=True)[1]
 
     logs = logged.take_logs(jax.eval_shape(one_step, entries))
     return {name: jnp.full(like.shape, np.nan, like.dtype) for name, like in logs.items()}

@@ -20,8 +20,7 @@ from shampoo_ref.runtime.layout import block_entries
 TOO_LONG = "too long"  # The fault of an update that is finite, but could overflow its parameter.
 
 _LARGE_ENTRIES = 2**20
-# A part's entries on a CPU, by whether the step may refresh: solvers need much more scratch.
-_CPU_PART_ENTRIES = {True: 2**18, False: 2**20}
+_CPU_PART_ENTRIES = 2**18
 
 
 class Blocks(NamedTuple):
@@ -47,14 +46,14 @@ def is_large(blocks: Blocks) -> bool:
     return len(blocks.moves) * _block_entries(blocks) >= _LARGE_ENTRIES
 
 
-def advance_whole(setting: Setting, blocks: Blocks, may_refresh: bool = True) -> Blocks:
+def advance_whole(setting: Setting, blocks: Blocks) -> Blocks:
     """The entries that change, the update, and the faults."""
     method, k, room, narrow = setting
     grad, param = jax.tree.map(lambda x: x.astype(method.state_dtype), (blocks.moves, blocks.param))
     context = Step(BACKEND, len(grad), grad.shape[1:], grad.dtype, None, k, grad, param)
     context.identities = lambda: blocks.identities
     before = _unpacked(blocks.entries)
-    update, after = advance_with_carry(method, context, before, narrow, may_refresh)
+    update, after = advance_with_carry(method, context, before, narrow)
     new = {name: array for name, array in after.items() if array is not before[name]}
     faults = {name: _nonfinite_blocks(x) for name, x in new.items() if not name.startswith(LOG)}
     length = BACKEND.norms(update * (1 / room))
@@ -69,7 +68,7 @@ def vouches(setting: Setting, blocks: Blocks) -> Array:
     method, parts = setting.method, _divisible(setting.method, blocks)
     arrays = {name: x for name, x in parts.entries.items() if not name.startswith(LOG)}
     arrays |= {"grad": parts.moves, "param": parts.param}
-    rounds, size = _rounds(parts, may_refresh=True)
+    rounds, size = _rounds(parts)
 
     def squares(number: Array) -> Any:
         part = jax.tree.map(unpack, _slice(arrays, number * size, size))
@@ -84,29 +83,22 @@ def vouches(setting: Setting, blocks: Blocks) -> Array:
 def advance_in_place(setting: Setting, blocks: Blocks, write: Array) -> Blocks:
     """The next `blocks`, if told to `write`. Otherwise it is a rehearsal, which only finds faults.
 
-    XLA updates a loop's arrays in place. Of the two loops one has no rounds, and the second, for
-    the steps between refreshes, never touches the roots.
+    XLA updates a loop's arrays in place.
     """
-    due, parts = setting.method.refreshes(setting.k), _divisible(setting.method, blocks)
-    if setting.method.is_entrywise:
-        due = False
-    for may_refresh in (due,) if isinstance(due, bool) else (True, False):
-        rounds, size = _rounds(parts, may_refresh)
-        body = functools.partial(_write_part, setting, may_refresh, write, size)
-        parts = lax.fori_loop(0, jnp.where(due == may_refresh, rounds, 0), body, parts)
+    parts = _divisible(setting.method, blocks)
+    rounds, size = _rounds(parts)
+    parts = lax.fori_loop(0, rounds, functools.partial(_write_part, setting, write, size), parts)
     entries, moves = jax.tree.map(lambda x, like: x.reshape(like.shape), parts[:2], blocks[:2])
     faults = {name: x.reshape(len(moves), -1).any(axis=1) for name, x in parts.faults.items()}
     return Blocks(entries, moves, blocks.param, faults, blocks.identities)
 
 
-def _write_part(
-    setting: Setting, may_refresh: bool, write: Array, size: int, number: Array, blocks: Blocks
-) -> Blocks:
+def _write_part(setting: Setting, write: Array, size: int, number: Array, blocks: Blocks) -> Blocks:
     # The last part may reach back over blocks that have had their step.
     first = jnp.minimum(number * size, len(blocks.moves) - size)
     unvisited = first + jnp.arange(size) >= number * size
     old = _slice(blocks, first, size)
-    new = advance_whole(setting, old, may_refresh)
+    new = advance_whole(setting, old)
     sound = write & unvisited & ~jnp.stack(list(new.faults.values())).any(axis=0)
 
     def put(chosen: Array, whole: Array, before: Array, after: Array) -> Array:
@@ -128,10 +120,10 @@ def _divisible(method: Method, blocks: Blocks) -> Blocks:
     return Blocks(entries, moves, param, faults, blocks.identities.repeat(blocks.moves.shape[1], 0))
 
 
-def _rounds(blocks: Blocks, may_refresh: bool) -> tuple[int, int]:
+def _rounds(blocks: Blocks) -> tuple[int, int]:
     """How many parts there are, and the blocks in each."""
     count, entries = len(blocks.moves), _block_entries(blocks)
-    most = _CPU_PART_ENTRIES[may_refresh] if jax.default_backend() == "cpu" else gpu.STACK_ENTRIES
+    most = _CPU_PART_ENTRIES if jax.default_backend() == "cpu" else gpu.STACK_ENTRIES
     largest = min(max(most // entries, 1), count)
     size = min(range(largest, largest // 2, -1), key=lambda size: -count % size)
     return math.ceil(count / size), size

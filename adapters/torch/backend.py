@@ -1,7 +1,6 @@
 """Torch's side of the core's seams."""
 
 import contextlib
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +18,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _BATCHES_EIGH = bool(torch.__version__ >= "2.12")  # On CUDA, at every size.
-_TINY_FLOPS = 2e7
 # Below this, Torch's own threads do better than ours, which must share the GIL.
-_MIN_FLOPS_PER_WORKER = 2.5e8
+_MIN_FLOPS_PER_WORKER = 1e8
 
 
 class TorchBackend(Backend):
@@ -57,15 +55,10 @@ class TorchBackend(Backend):
         workers = threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
         if workers > 1:
             return spread(function, items, flops, workers)
-        # MKL would wake its threads even for a tiny product, which takes longer than the product.
-        with _mkl_threads(1) if max(flops, default=0) < _TINY_FLOPS else contextlib.nullcontext():
-            return super().map(function, items, flops, device)
+        return super().map(function, items, flops, device)
 
     def workers(self, device: Any) -> int:
         return torch.get_num_threads() if device.type == "cpu" else 1
-
-    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
-        return function() if not flags.is_cpu or any(flags.tolist()) else otherwise
 
     def small_model(self, device: Any) -> float:
         return super().small_model(device) if device.type == "cpu" else gpu.SMALL_MODEL
@@ -85,11 +78,18 @@ class TorchBackend(Backend):
             total = (total.add if total is arrays[0] else total.add_)(array, alpha=weight)
         return total
 
+    def blend_squares(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
+        return (old * keep).addcmul_(new, new, value=weight)
+
+    def over_root(self, gain: Array, stack: Array, squares: Array, eps: Array) -> Array:
+        spread = squares.sqrt().add_(eps)
+        return torch.addcdiv(stack.new_zeros(()), stack, spread, value=gain, out=spread)
+
     def norms(self, stack: Array) -> Array:
         return torch.linalg.vector_norm(stack, dim=tuple(range(1, stack.ndim)))
 
-    def norms_if_moderate(self, stack: Array) -> Array | None:
-        return norms if stack.is_cpu and cpu.are_moderate(norms := self.norms(stack)) else None
+    def looks_freely(self, array: Array) -> bool:
+        return bool(array.is_cpu)
 
     def matmul(self, left: Array, right: Array) -> Array:
         return kernels.matmul(left, right)
@@ -171,19 +171,10 @@ def spread(
 
 @contextlib.contextmanager
 def _worker_scope(limit: int) -> Iterator[None]:
-    """Limit this thread alone. `torch.set_num_threads` would change MKL for the whole process."""
-    with _mkl_threads(limit), _openmp().limit(limits=limit), torch.inference_mode():
+    """Limit this thread alone. `torch.set_num_threads` would change the whole process."""
+    torch.get_num_threads()  # On a thread's first use, Torch sets its limit.
+    with _openmp().limit(limits=limit), torch.inference_mode():
         yield
-
-
-@contextlib.contextmanager
-def _mkl_threads(limit: int) -> Iterator[None]:
-    torch.get_num_threads()  # On a thread's first use, Torch copies MKL's limit for good.
-    previous = _set_mkl_threads()(limit)
-    try:
-        yield
-    finally:
-        _set_mkl_threads()(previous)
 
 
 @functools.cache
@@ -191,9 +182,3 @@ def _openmp() -> Any:
     import threadpoolctl  # Importing it sets an environment variable.
 
     return threadpoolctl.ThreadpoolController().select(user_api="openmp")
-
-
-@functools.cache
-def _set_mkl_threads() -> Callable[[int], int]:
-    """MKL is linked into Torch, where threadpoolctl cannot find it. It returns the old limit."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda limit: 0)

@@ -17,6 +17,7 @@ from shampoo_ref.runtime.resume import check_algorithm, check_grouping
 Group = dict[str, Any]
 
 FORMAT_VERSION = 1
+_UNSEEN = object()
 
 
 def defaults(method: Method) -> Group:
@@ -33,15 +34,24 @@ def read_method(method_class: type[Method], group: Mapping[str, Any]) -> Method:
     return method_class.create(**{name: value for name, value in group.items() if name in known})
 
 
-def refresh_method(method: Method, group: Group) -> Method:
-    """Follow what a scheduler has written into the group."""
-    foreign.refuse_ignored(type(method), group)
+def refresh_method(method: Method, group: Group, seen: Group) -> Method:
+    """Follow what a scheduler has written into the group since it was `seen`, which is updated."""
+    written = {name: x for name, x in group.items() if seen.get(name, _UNSEEN) is not x}
+    foreign.refuse_ignored(type(method), written)
     changed = {
-        name: group[name]
-        for name, value in vars(method).items()
-        if group[name] is not value and as_builtin(group[name]) != value
+        n: x for n, x in written.items() if n in vars(method) and as_builtin(x) != vars(method)[n]
     }
-    return method.updated(changed) if changed else method
+    method = method.updated(changed) if changed else method
+    # A tensor or a list can change in place, so it is looked at every time.
+    for name, value in written.items():
+        seen[name] = value if name in ("params", "param_names") or _is_fixed(value) else _UNSEEN
+    return method
+
+
+def _is_fixed(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_fixed, value))
+    return isinstance(value, int | float | str | None)
 
 
 def name_parameters(groups: Sequence[Group]) -> dict[torch.Tensor, tuple[int, str]]:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 # Below these sizes the extra calls cost more than they save.
 _MIN_ONEDNN_SIZE = 128
-_MIN_STRIP_SIZE = 192
-_STRIP_ROWS = 64
+_MIN_STRIP_SIZE = 128
+_STRIP_ROWS = 48
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

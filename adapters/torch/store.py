@@ -1,6 +1,5 @@
 """What a Torch optimizer holds: its methods, its parameters' slots, and their state."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,6 +41,7 @@ class Store:
         self.slots: dict[Tensor, Slot] = {}
         self.divisions = Divisions(process_group)
         self._listed: list[list[Tensor]] = []  # By group.
+        self._seen: list[groups.Group] = []
         self._signature: list[Any] = []
         self._capacity_checked = self.hides_state = False
         self.replace({})
@@ -59,11 +59,15 @@ class Store:
 
         Only a step is `strict`. Anything else, such as saving, can do without a bad setting.
         """
-        methods = self.methods
-        with contextlib.suppress(*() if strict else (TypeError, ValueError)):
-            methods = list(map(groups.refresh_method, self.methods, param_groups))
-        added = param_groups[len(methods) :]
-        methods = methods + [groups.read_method(self.method_class, group) for group in added]
+        self._seen += [{} for _ in param_groups[len(self._seen) :]]
+        for number, (method, group) in enumerate(zip(self.methods, param_groups, strict=False)):
+            try:
+                self.methods[number] = groups.refresh_method(method, group, self._seen[number])
+            except (TypeError, ValueError):
+                if strict:
+                    raise
+        added = param_groups[len(self.methods) :]
+        methods = self.methods + [groups.read_method(self.method_class, group) for group in added]
         listed = [[x for x in group["params"] if not is_lazy(x)] for group in param_groups]
         # `Module.to` changes a parameter's dtype in place.
         signature = [(id(param), param.dtype) for params in listed for param in params]

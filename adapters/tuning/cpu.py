@@ -2,7 +2,7 @@
 
 import math
 
-from shampoo_ref.backend import Array, Shape
+from shampoo_ref.backend import Shape
 
 # From n = 32 up, `eigh` takes as long as a + b/n products: (a, b) by library and bits.
 _EIGH_IN_PRODUCTS = {
@@ -16,7 +16,6 @@ _EIGH_IN_PRODUCTS = {
 # A product's calls take as long as this many multiplications. JAX's allows for compiling them.
 _CALL_OVERHEAD = {"numpy": 1.3e5, "torch": 2.6e5, "jax": 2e5}
 _MAX_ITERATED_ENTRIES = 2**20  # The iteration holds nearly twenty arrays of this size.
-_LEAST_MODERATE_NORM = 1e-11
 
 
 def eigh_cost(library: str, bits: int, shape: Shape) -> float:
@@ -26,9 +25,3 @@ def eigh_cost(library: str, bits: int, shape: Shape) -> float:
     constant, slope = _EIGH_IN_PRODUCTS[library, bits]
     work = math.prod(shape) * shape[1]
     return (constant + slope / max(shape[1], 32)) * work / (work + _CALL_OVERHEAD[library])
-
-
-def are_moderate(norms: Array) -> bool:
-    """Whether no square behind these norms overflowed, and none that matters underflowed."""
-    total = sum(values := norms.tolist())
-    return math.isfinite(total) and min(values, default=1) > _LEAST_MODERATE_NORM

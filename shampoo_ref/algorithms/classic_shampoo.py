@@ -36,6 +36,7 @@ class Shampoo(KroneckerOptions):
     _ceiling = _stages._ceiling
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if issubclass(cls, AdamWShampoo):
             raise TypeError(
                 f"{cls.__name__} derives from both Shampoo and AdamWShampoo, whose stages would "

@@ -1,6 +1,5 @@
 """How an option is declared once, then validated and documented from that declaration."""
 
-import copy
 import dataclasses
 import difflib
 import functools
@@ -108,11 +107,15 @@ class Options:
     """A frozen dataclass whose fields are checked against their declarations."""
 
     def __post_init__(self) -> None:
-        for name, declaration in self.declarations().items():
-            value = as_builtin(getattr(self, name))
-            if not declaration.rule.accepts(value):
-                raise ValueError(f"{name} must be {declaration.rule.allowed}; got {value!r}")
-            object.__setattr__(self, name, value)
+        for name in self.declarations():
+            object.__setattr__(self, name, self.checked(name, getattr(self, name)))
+
+    @classmethod
+    def checked(cls, name: str, value: Any) -> Any:
+        rule, value = cls.declarations()[name].rule, as_builtin(value)
+        if not rule.accepts(value):
+            raise ValueError(f"{name} must be {rule.allowed}; got {value!r}")
+        return value
 
     @classmethod
     @functools.cache
@@ -167,8 +170,8 @@ class Options:
 
     def with_traced(self, values: Mapping[str, Any]) -> Self:
         """A copy in which some traceable options are arrays, which cannot be validated."""
-        traced = copy.copy(self)
-        vars(traced).update(values)
+        traced = object.__new__(type(self))
+        vars(traced).update(vars(self), **values)
         return traced
 
 

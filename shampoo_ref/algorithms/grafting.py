@@ -15,7 +15,7 @@ def statistics(options: KroneckerOptions, step: Step, state: Entries) -> Entries
         return {}
     decay = squares_decay(options)
     keep, weight = (1, 1) if options.graft_kind == "adagrad" else (decay, 1 - decay)
-    return {"squares": step.backend.blend(state["squares"], keep, step.grad * step.grad, weight)}
+    return {"squares": step.backend.blend_squares(state["squares"], keep, step.grad, weight)}
 
 
 def diagonal_direction(options: KroneckerOptions, step: Step, state: Entries) -> Array:
@@ -23,9 +23,10 @@ def diagonal_direction(options: KroneckerOptions, step: Step, state: Entries) ->
     gain = options.graft_gain
     if "squares" not in state:
         return gain * state["signal"]
-    correction = step.debias(1.0, squares_decay(options)) if options.graft_kind == "adam" else 1.0
-    spread = step.xp.sqrt(state["squares"]) * (correction**0.5 / gain)
-    return state["signal"] / (spread + options.graft_eps / gain)
+    # Correcting V is the same as scaling γ and ε, which takes no pass through memory.
+    scale = step.debias(1.0, squares_decay(options)) ** -0.5 if options.graft_kind == "adam" else 1
+    signal, squares = state["signal"], state["squares"]
+    return step.backend.over_root(gain * scale, signal, squares, options.graft_eps * scale)
 
 
 def graft(options: KroneckerOptions, step: Step, state: Entries) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from shampoo_ref.algorithms.declarations import (
     COUNT,
@@ -22,6 +22,7 @@ from shampoo_ref.backend import Array, Entries, Shape
 
 # The options that say how a parameter is cut into blocks. No stage reads them.
 LAYOUT = ("batch_axes", "merge", "block_size")
+_SCHEDULED = {"lr", "betas"}
 _INTEGER = Rule("an integer", lambda value: type(value) is int)
 _CUTS = Rule("a length, None or a sequence of lengths", (COUNT | NONE | sequence_of(COUNT)).accepts)
 
@@ -89,6 +90,17 @@ class Method(Options):
     log_metrics: bool = option(False, FLAG, "Record what `metrics()` returns.", saved=False)
 
     order: ClassVar[tuple[str, ...]] = ("statistics", "roots", "direction", "scaling", "update")
+
+    is_built_in: ClassVar[bool] = False  # A subclass may compute anything, so it is checked more.
+
+    def __init_subclass__(cls) -> None:
+        cls.is_built_in = cls.__module__.startswith("shampoo_ref.algorithms.")
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """Schedules call this on every step, and no built-in relates their options to others."""
+        if not (self.is_built_in and values.keys() <= _SCHEDULED & self.declarations().keys()):
+            return super().updated(values)
+        return self.with_traced({name: self.checked(name, x) for name, x in values.items()})
 
     def __post_init__(self) -> None:
         self._require_decorator()

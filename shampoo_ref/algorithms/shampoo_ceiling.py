@@ -26,7 +26,6 @@ def shampoo_ceiling(
         fresh = (zero + options.eps) ** -exponent + (zero + ulp) ** -exponent
         preconditioned = preconditioned * (norms.get(f"root{axis}", 0) + fresh)
 
-    grafted = signal * (1 + 1 / options.graft_eps) * (1 + options.graft_gain)
+    grafted = (signal + 1) * (1 + debias / options.graft_eps) * (1 + options.graft_gain)
     direction = grafted if options.graft_kind else preconditioned
-    seconds = seconds + (seconds + options.graft_eps + 1) / options.graft_gain
     return seconds + options.eps + preconditioned + direction, direction

@@ -9,6 +9,8 @@ from shampoo_ref.backend.aliases import Array
 T = TypeVar("T")
 R = TypeVar("R")
 
+_MODERATE = 1e11
+
 
 class Tuning:
     xp: Any
@@ -24,6 +26,13 @@ class Tuning:
         for weight, array in zip(weights[1:], arrays[1:], strict=True):
             total += weight * array
         return total
+
+    def blend_squares(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
+        return self.blend(old, keep, new * new, weight)
+
+    def over_root(self, gain: Array, stack: Array, squares: Array, eps: Array) -> Array:
+        """gain·stack / (√squares + eps)."""
+        return gain * stack / (self.xp.sqrt(squares) + eps)
 
     def matmul(self, left: Array, right: Array) -> Array:
         return left @ right
@@ -43,9 +52,16 @@ class Tuning:
         """Each block's Frobenius norm. The squares may overflow or underflow."""
         return self.xp.linalg.vector_norm(stack, axis=tuple(range(1, stack.ndim)))
 
-    def norms_if_moderate(self, stack: Array) -> Array | None:
-        """`norms`, if a look at them is free and shows that the squares were in range."""
-        return None
+    def looks_freely(self, array: Array) -> bool:
+        """Whether reading this array's values on the host costs next to nothing."""
+        return False
+
+    def are_moderate(self, norms: Array) -> bool:
+        """Whether a free look shows that no square behind them overflowed, or underflowed."""
+        if not self.looks_freely(norms):
+            return False
+        values = norms.tolist()
+        return bool(sum(values) < _MODERATE and min(values, default=1) > 1 / _MODERATE)
 
     def cholesky_solver(self, matrices: Array) -> Callable[[Array], Array] | None:
         """The function B ↦ M⁻¹B for positive definite M, if the library can keep a factor."""
@@ -74,7 +90,7 @@ class Tuning:
     def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
         """`function()`, which comes to `otherwise` if no flag is set. Where a look at the flags
         is cheap, it need not run."""
-        return function() if bool(self.xp.any(flags)) else otherwise
+        return function() if not self.looks_freely(flags) or any(flags.tolist()) else otherwise
 
     def eigh_cost(self, matrices: Array) -> float:
         """How many products of these matrices take as long as `eigh`. 0 leaves them to `eigh`."""

@@ -51,7 +51,7 @@ def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Ar
 
 def block_norms(backend: Backend, stack: Array) -> Array:
     """Each block's Frobenius norm, without overflow or underflow in the squares."""
-    if (norms := backend.norms_if_moderate(stack)) is not None:
+    if backend.looks_freely(stack) and backend.are_moderate(norms := backend.norms(stack)):
         return norms
     xp = backend.xp
     peak = xp.max(xp.abs(stack), axis=tuple(range(1, stack.ndim)), keepdims=True)
@@ -66,6 +66,8 @@ def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:
 
 def rescale(backend: Backend, stack: Array, norms: Array, wanted: Array) -> Array:
     """Take blocks from their `norms` to the `wanted` ones. A zero block stays zero."""
+    if backend.are_moderate(norms) and backend.are_moderate(wanted):
+        return scale_blocks(backend, stack, wanted / norms)
     xp, each = backend.xp, (stack.shape[0],) + (1,) * (stack.ndim - 1)
     # In two passes, since the ratio of the norms can overflow.
     unit = stack / xp.reshape(norms + xp.astype(norms == 0, norms.dtype), each)

@@ -16,9 +16,6 @@ _MOST_JOINED_ENTRIES = 2**19  # Larger factors gain no time from one call, and n
 _FORCED_BUDGETS = {"eigh": 0, "newton_schulz": math.inf}
 # Products in one round and in the rest of the iteration, roughly.
 _PER_ROUND, _BESIDES_ROUNDS = 7, 5
-# A flat spectrum's root mean square is near its mean, and its mean is far above ε.
-_FLAT_SPREAD, _FLAT_MARGIN = 1.25, 1000
-_FLAT_ROUNDS = 2
 
 
 def inverse_root(
@@ -44,11 +41,12 @@ def inverse_root(
         return root_by_eigh(backend, factors, exponent, eps, relative_ridge)[0]
 
     budget = backend.eigh_cost(factors) if solver == "auto" else _FORCED_BUDGETS[solver]
-    p = iteration.degree(exponent)
-    if not p or budget < _PER_ROUND + _BESIDES_ROUNDS:
+    p, ulp = iteration.degree(exponent), float(xp.finfo(factors.dtype).eps)
+    rounds = p and iteration.rounds_for(p, 1 / (ridge_floor(ulp, relative_ridge) - ulp))
+    if not p or budget < _PER_ROUND * (rounds + 1) + _BESIDES_ROUNDS:
         return by_eigh(factors, eps)
     eps = xp.zeros_like(factors[:, 0, :1]) + eps
-    roots, found = _root_by_products(backend, factors, p, eps, relative_ridge, budget)
+    roots, found = _root_by_products(backend, factors, p, eps, relative_ridge, rounds)
     given = {"factors": factors, "eps": eps}
     redone = backend.redo(~found, {"roots": roots}, lambda x: {"roots": by_eigh(**x)}, given)
     return redone["roots"]
@@ -86,38 +84,25 @@ def inverse_roots(
 
 
 def _root_by_products(
-    backend: Backend, factors: Array, p: int, eps: Array, relative_ridge: float, budget: float
+    backend: Backend, factors: Array, p: int, eps: Array, relative_ridge: float, rounds: int
 ) -> tuple[Array, Array]:
-    """The roots that about `budget` products can reach, and which those are.
+    """The roots, and which of them to trust.
 
     The iteration cannot clamp, so a root counts only with proof that no w is below −u‖A‖_F.
     """
-    xp, size = backend.xp, factors.shape[1]
-    ulp = float(xp.finfo(factors.dtype).eps)
-    enough = iteration.rounds_for(p, 1 / (ridge_floor(ulp, relative_ridge) - ulp))
-    affords_any = budget >= _PER_ROUND * (enough + 1) + _BESIDES_ROUNDS
-    rounds = enough if affords_any else _FLAT_ROUNDS
+    xp, ulp = backend.xp, float(backend.xp.finfo(factors.dtype).eps)
     normalized, scale = normalize(backend, factors, eps)
     scale, norm = scale[:, 0], backend.norms(normalized)
     shift = ridge(backend, norm, eps[:, 0] / scale, relative_ridge)
+    identity = xp.eye(factors.shape[1], dtype=factors.dtype, device=backend.device(factors))
+    ridged = normalized + shift[:, None, None] * identity
+    roots, floor = iteration.inverse_root(backend, ridged, p, rounds)
 
-    def iterate() -> tuple[Array, Array]:
-        identity = xp.eye(size, dtype=factors.dtype, device=backend.device(factors))
-        ridged = normalized + shift[:, None, None] * identity
-        roots, floor = iteration.inverse_root(backend, ridged, p, rounds)
-        found = floor >= shift
+    def look_closer() -> Array:
+        lowest = shift * (1 - p * _ITERATION_ULPS * ulp) - ulp * norm
+        relative = roots * (lowest ** (1 / p))[:, None, None]
+        return (floor > 0) & iteration.is_contraction(backend, relative)
 
-        def look_closer() -> Array:
-            lowest = shift * (1 - p * _ITERATION_ULPS * ulp) - ulp * norm
-            relative = roots * (lowest ** (1 / p))[:, None, None]
-            return (floor > 0) & iteration.is_contraction(backend, relative)
-
-        if affords_any:
-            found = backend.cond(xp.all(found), lambda: found, look_closer)
-        return roots * (scale ** (-1 / p))[:, None, None], found
-
-    if affords_any:
-        return iterate()
-    mean = xp.mean(xp.linalg.diagonal(normalized), axis=1)
-    flat = (norm <= _FLAT_SPREAD * math.sqrt(size) * mean) & (mean >= _FLAT_MARGIN * shift)
-    return backend.cond(xp.all(flat), iterate, lambda: (normalized, xp.zeros_like(flat)))
+    plainly = floor >= shift
+    found = backend.cond(xp.all(plainly), lambda: plainly, look_closer)
+    return roots * (scale ** (-1 / p))[:, None, None], found

@@ -22,18 +22,18 @@ def advance_with_carry(
     step: Step,
     state: Entries,
     narrow: str,
-    may_refresh: bool | None = True,
+    always_refresh: bool = False,
     store: Callable[[Entries], None] | None = None,
 ) -> tuple[Array, Entries]:
     """As `advance`. If X is `narrow`, the stages see X + carry, and the update fits its dtype."""
     if not narrow:
-        return advance(method, step, state, may_refresh=may_refresh, store=store)
+        return advance(method, step, state, None, always_refresh, store)
     xp, param, round_to = step.xp, step.param, step.backend.round_to
     carry, (relative, least) = xp.astype(state[CARRY], step.dtype, copy=False), _SPACING[narrow]
     # A carry that rounding cannot explain is for a value that the user has since overwritten.
     exact = xp.where(xp.abs(carry) <= relative * xp.abs(param) + least, param + carry, param)
     seen = dataclasses.replace(step, param=exact if method.needs_params else None)
-    update, entries = advance(method, seen, without(state, CARRY), None, may_refresh, store)
+    update, entries = advance(method, seen, without(state, CARRY), None, always_refresh, store)
 
     target = exact + update
     moved = round_to(round_to(target, narrow) - param, narrow)

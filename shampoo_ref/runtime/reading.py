@@ -48,7 +48,7 @@ def held_blocks(
     state.require_whole()
     slot, found = state.slots[member], []
     parts: list[list[Array]] = [[] for _ in slot.share]
-    for stack, _, entries, _ in state.stacks:
+    for stack, _, entries, *_ in state.stacks:
         start = 0
         for piece in stack.pieces:
             if piece.member == member:

@@ -66,14 +66,12 @@ def advance(
     step: Step,
     state: Entries,
     trace: Trace | None = None,
-    may_refresh: bool | None = True,
+    always_refresh: bool = False,
     store: Callable[[Entries], None] | None = None,
 ) -> tuple[Array, Entries]:
     """The update of a stack, and its next state with any logs. An empty `trace` is filled.
 
-    A compiled program that runs only between refreshes says so, and then has no `roots` stage.
-    With `may_refresh=None`, that stage runs in any case. `store` sees each stage's result, and may
-    put other arrays with the same values in it.
+    `store` sees each stage's result, and may put other arrays with the same values in it.
     """
     step.logs, step.place = method.log_metrics, [method.seed, "", 0]
     method, trace = method.delegate(step.shape), {} if trace is None else trace
@@ -82,9 +80,9 @@ def advance(
         step.place[1:] = stage, 0
         if stage != "roots":
             result = _run(method, stage, step, state, entries, trace)
-        elif may_refresh is None:
+        elif always_refresh:
             result = _refresh(method, step, state, entries, trace)
-        elif may_refresh and (due := _is_due(method, step)) is not False:
+        elif (due := _is_due(method, step)) is not False:
             result = _refresh_if(due, method, step, state, entries, trace)
         else:
             continue
@@ -171,6 +169,13 @@ def _run(
         result: Entries = getattr(method, stage)(step, entries)
     except Exception as error:
         _report(method, stage, error, trace)
+    if not method.is_built_in:
+        _check(method, stage, step, state, result)
+    trace[stage] = result
+    return result
+
+
+def _check(method: Method, stage: str, step: Step, state: Entries, result: Entries) -> None:
     _require_dict(method, stage, result)
     if stage in _STAGES_THAT_SET_THEIR_NAMESAKE and stage not in result:
         raise blame(method, stage, f"must set the entry {stage!r}")
@@ -182,8 +187,6 @@ def _run(
                 raise _unexpected(method, stage, name, value, _describe(template))
         elif dtype is not None and dtype != step.dtype and _is_other_float(step, value):
             raise _unexpected(method, stage, name, value, f"dtype {step.dtype}")
-    trace[stage] = result
-    return result
 
 
 def _is_other_float(step: Step, array: Array) -> bool:

@@ -12,7 +12,6 @@ from shampoo_ref.algorithms.method import Method
 from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import capacity, guards, metrics, screen
-from shampoo_ref.runtime.balance import flops
 from shampoo_ref.runtime.blocks import gather, scatter
 from shampoo_ref.runtime.carry import advance_with_carry
 from shampoo_ref.runtime.layout import identities
@@ -111,7 +110,7 @@ class _WholeStep:
                 self.state.logbook.pop(self.state.slots[piece.member].name, None)
 
     def _compute(self, number: int, in_place: bool = False) -> _Result:
-        backend, (stack, device, old, _) = self.backend, self.state.stacks[number]
+        backend, (stack, device, old, *_) = self.backend, self.state.stacks[number]
         method, k = self._method_and_k(number)
         dtype = getattr(backend.xp, method.state_dtype)
         grad = gather(backend, stack, self.model.grads, dtype)
@@ -152,8 +151,8 @@ class _WholeStep:
     def _map(self, function: Callable[[int], Any], numbers: list[int], device: Any) -> list[Any]:
         costs = []
         for number in numbers:
-            (method, k), stack = self._method_and_k(number), self.state.stacks[number].stack
-            costs.append(stack.blocks * flops(method, stack.block, method.refreshes(k)))
+            method, k = self._method_and_k(number)
+            costs.append(self.state.stacks[number].flops[bool(method.refreshes(k))])
         return self.backend.map(function, numbers, costs, device)
 
     def _method_and_k(self, number: int) -> tuple[Method, int]:

@@ -56,7 +56,7 @@ def unvouched(
     """Which of one device's stacks to stage. A gradient that is not finite refuses the step."""
     backend, stacks = model.backend, [state.stacks[number] for number in numbers]
     arrays: dict[Any, list[Array]] = {}
-    for number, (stack, _, entries, known) in zip(numbers, stacks, strict=True):
+    for number, (stack, _, entries, known, _) in zip(numbers, stacks, strict=True):
         if not has_ceiling(methods[stack.group], stack.block):
             entries = {}
         arrays |= {(number, name): [entries[name]] for name in entries if name not in known}
@@ -67,7 +67,7 @@ def unvouched(
     measured = _measure(backend, arrays, stacks[0].device)
 
     found = []
-    for number, (stack, _, entries, known) in zip(numbers, stacks, strict=True):
+    for number, (stack, _, entries, known, _) in zip(numbers, stacks, strict=True):
         members = sorted({piece.member for piece in stack.pieces})
         for member in members:
             if not math.isfinite(measured["grad", member]) and not all(

@@ -41,6 +41,7 @@ class StackState(NamedTuple):
     device: Any
     entries: Entries
     norms: Mapping[str, float]  # Of those entries that have been measured.
+    flops: tuple[float, float] = (0, 0)  # Of a step that does not refresh, and of one that does.
 
 
 # Blocks that lie side by side: how many, and their entries.
@@ -182,7 +183,8 @@ def _form_stacks(
     most = functools.partial(most_blocks, backend, method, device)
     for stack in plan({member: state.slots[member] for member in members}, most):
         entries = take_stack(state, backend, method, stack, device)
-        state.stacks.append(StackState(stack, device, entries, {}))
+        plain, refreshing = (stack.blocks * flops(method, stack.block, share) for share in (0, 1))
+        state.stacks.append(StackState(stack, device, entries, {}, (plain, refreshing)))
 
 
 def take_stack(

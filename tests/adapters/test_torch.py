@@ -17,7 +17,7 @@ from torch import nn
 import shampoo_ref as sr
 from shampoo_ref.adapters import numpy as for_numpy
 from shampoo_ref.adapters import torch as adapter
-from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups
+from shampoo_ref.adapters.torch import AdamWShampoo, kernels, mixed_groups
 from shampoo_ref.adapters.torch.precision import full_precision
 from tests.support.expected import exact_total
 from tests.support.interfaces import NumPy, Torch, draw, relative_error, supported
@@ -165,6 +165,16 @@ def test_both_interfaces_to_tf32_agree_in_the_step_and_are_restored(turn_on):
         assert settings() == before
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("by_onednn", [False, True])
+def test_the_products_are_the_same_with_and_without_the_private_kernel(by_onednn, monkeypatch):
+    if by_onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this build of Torch lacks it")
+    monkeypatch.setattr(kernels, "_onednn_beats_mkl", lambda: by_onednn)
+    old, rows = (x["w"].astype(np.float32) for x in draw({"w": (2, 150, 150)}, 2))
+    found = kernels.blend_gram(torch.tensor(old), 0.75, torch.tensor(rows), 0.25)
+    assert relative_error(found.numpy(), 0.75 * old + 0.25 * rows @ rows.mT) < 1e-6
 
 
 def test_an_inherited_tf32_setting_stays_inherited():

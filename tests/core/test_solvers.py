@@ -124,26 +124,26 @@ def test_it_takes_only_the_reciprocals_of_even_numbers():
     assert [iteration.degree(e) for e in exponents] == [0, 0, 2, 0, 4, 6, 8, 0]
 
 
-FLAT = np.linspace(1, 4, 64)
-
-
 @pytest.mark.parametrize(
-    ("spectra", "eps", "iterates", "decompositions"),
+    ("count", "dtype", "relative_ridge", "iterates"),
     [
-        ([FLAT] * 8, 1e-6, True, 0),
-        ([FLAT] * 7 + [np.r_[0, FLAT[1:]]], 1e-3, True, 1),
-        ([FLAT] * 7 + [np.r_[-1e-3, FLAT[1:]]], 2e-3, True, 1),
-        ([FLAT] * 7 + [FLAT**9], 1.0, False, 8),
-        ([FLAT] * 8, 1.0, False, 8),
-        ([FLAT[:8]], 1e-6, False, 1),
+        (64, "float32", 0, True),
+        (64, "float64", 0, False),
+        (64, "float64", 0.01, True),
+        (1, "float32", 0, False),
     ],
-    ids=["flat", "singular", "indefinite", "decaying", "large eps", "tiny"],
 )
-def test_on_a_cpu_the_default_iterates_only_where_that_pays(spectra, eps, iterates, decompositions):
-    backend, roots = solve(spectra, 0.25, eps, "auto")
-    expected = with_eigenvalues((np.clip(spectra, 0, None) + eps) ** -0.25)
-    assert max(map(relative_error, roots, expected)) < 1e-12
-    assert (backend.products > 1, backend.decompositions) == (iterates, decompositions)
+def test_on_a_cpu_the_default_iterates_only_where_that_pays(count, dtype, relative_ridge, iterates):
+    spectra, backend = np.tile(1 / np.arange(1, 25), (count, 1)), CountingBackend()
+    roots = inverse_root(
+        backend, with_eigenvalues(spectra).astype(dtype), 0.25, 1e-9, "auto", relative_ridge
+    )
+    ridge = max(1e-9, relative_ridge * np.linalg.norm(spectra[0]))
+    assert (
+        relative_error(roots, with_eigenvalues((spectra + ridge) ** -0.25))
+        < 300 * np.finfo(dtype).eps
+    )
+    assert (backend.products > 1, backend.decompositions) == (iterates, 0 if iterates else count)
 
 
 def test_on_a_gpu_the_default_depends_on_the_device_and_the_size():

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shampoo_ref import methods as built_in
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed import comparison, tensors, traffic
 from shampoo_ref.adapters.torch.distributed.division import Divisions, alone
@@ -202,7 +201,6 @@ def _zeros(slot: Slot, like: Tensor) -> traffic.Rows:
 def _without_decay(method: Method) -> Method | None:
     """If only its weight decay reads the parameters. Of a variant, that cannot be known."""
     plain = method.with_traced({"weight_decay": 0.0})
-    is_ours = getattr(built_in, type(method).__name__, None) is type(method)
     only_shrinks = method.lr * method.weight_decay <= 1  # So it cannot overflow.
     is_read = plain.needs_params or method.log_metrics  # The update's metric includes the decay.
-    return plain if is_ours and only_shrinks and not is_read else None
+    return plain if method.is_built_in and only_shrinks and not is_read else None

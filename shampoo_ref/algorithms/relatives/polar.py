@@ -52,7 +52,8 @@ def quintic(step: Step, matrices: Array, gain: float, steps: Sequence[Quintic]) 
 def _unit(step: Step, matrices: Array) -> Array:
     """X / max(‖X‖, floor). Where a norm may overflow, that takes two divisions."""
     xp = step.xp
-    if (norms := step.backend.norms_if_moderate(matrices)) is not None:
+    backend = step.backend
+    if backend.looks_freely(matrices) and backend.are_moderate(norms := backend.norms(matrices)):
         return matrices / norms[:, None, None]
     peak = xp.max(xp.abs(matrices), axis=(1, 2), keepdims=True) + _NORM_FLOOR
     matrices = matrices / peak

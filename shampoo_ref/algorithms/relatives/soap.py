@@ -75,9 +75,7 @@ class SOAP(MixedMethod):
         rotated = self.into_bases(step, state, step.grad)
         entries = {
             "momentum": backend.blend(state["momentum"], theta, rotated, started * (1 - theta)),
-            "squares": backend.blend(
-                state["squares"], beta, rotated * rotated, started * (1 - beta)
-            ),
+            "squares": backend.blend_squares(state["squares"], beta, rotated, started * (1 - beta)),
         }
         keep = beta if self.factor_beta is None else self.factor_beta
         for axis in self.rotated_axes(step.shape):
