@@ -1,44 +1,61 @@
-"""Two ranks of one thread each, against one, and against Meta's DDP mode.
-
-python -m benchmarks.distributed [--workloads 128x4 ...]
-"""
+"""Ranks of one thread each: their speed, traffic and memory. python -m benchmarks.distributed"""
 
 import argparse
 import functools
+import math
 import statistics
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from benchmarks import runners
 from benchmarks.contenders import EPS, LR, Cell, is_importable, meta_optimizer
+from benchmarks.memory import peak_megabytes
 from benchmarks.timing import Timing, interleave, table
-from benchmarks.workloads import by_name
+from benchmarks.workloads import by_name, transformer
 from shampoo_ref.adapters.torch import AdamWShampoo
 from shampoo_ref.conformance.ports.ranks import ranks
+from shampoo_ref.recipe.settings import RECOMMENDED
 
 _STEPS_PER_SAMPLE = 2
 _runners: dict[str, runners.Runner] = {}  # In each rank's process.
 
 
-def _prepare(workload: str) -> dict[str, Any]:
-    """Start every contender. Returns each one's distance from one process, and our state's size."""
+def _on_shards(build: Any, gradients: runners.Gradients) -> runners.Runner:
+    """Parameters and gradients are cut by rows, as FSDP2 cuts them."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+
+    def shard(array: Any) -> torch.Tensor:
+        return distribute_tensor(torch.tensor(array), mesh, [Shard(0)], src_data_rank=None)
+
+    return runners.on_torch(build, gradients, place=shard)
+
+
+def _prepare(workload: str) -> dict[str, float]:
+    """Start every contender. Returns each one's distance from one process."""
     cell = Cell(by_name(workload), every=1)
     ours = functools.partial(AdamWShampoo, lr=LR, eps=EPS, block_size=cell.workload.block_size)
-    builds = {"1 rank": ours, "2 ranks": lambda params: ours(params).distribute()}
+    builds = {"1 rank": ours, "DDP": lambda params: ours(params).distribute(), "FSDP2": ours}
     if is_importable("Meta"):
-        from distributed_shampoo import DDPDistributedConfig
+        import distributed_shampoo as meta
 
-        builds["Meta, 2 ranks"] = functools.partial(
-            meta_optimizer, cell, "roots", "float64", distributed=DDPDistributedConfig
+        peer = functools.partial(meta_optimizer, cell, "roots", "float64")
+        # Its default for FSDP2 treats each shard as a matrix, which is another algorithm.
+        strategy = meta.shampoo_types.FSDPParamAssignmentStrategy.ROUND_ROBIN
+        lossless = functools.partial(
+            meta.FullyShardDistributedConfig, param_assignment_strategy=strategy
         )
+        builds["Meta, DDP"] = functools.partial(peer, distributed=meta.DDPDistributedConfig)
+        builds["Meta, FSDP2"] = functools.partial(peer, distributed=lossless)
     for name, build in builds.items():
-        _runners[name] = cell.warmed(runners.on_torch(build, cell.gradients))
+        start = _on_shards if "FSDP2" in name else runners.on_torch
+        _runners[name] = cell.warmed(start(build, cell.gradients))
     updates = {name: runners.next_update(_runners[name]) for name in builds}
-    errors = {name: runners.distance(update, updates["1 rank"]) for name, update in updates.items()}
-    sizes = [_runners[name].optimizer.summary().state_bytes for name in ("1 rank", "2 ranks")]
-    return {"errors": errors, "share": sizes[1] / sizes[0]}
+    return {name: runners.distance(update, updates["1 rank"]) for name, update in updates.items()}
 
 
 def _steps(name: str) -> None:
@@ -47,42 +64,60 @@ def _steps(name: str) -> None:
             _runners[name].step()
 
 
-def _exchange(entries: int) -> None:
-    """Only the communication of a step: each rank sends half of the float64 updates."""
-    halves = torch.zeros(2, entries // 2, dtype=torch.float64)
-    for _ in range(_STEPS_PER_SAMPLE):
-        for work in [dist.broadcast(half, rank, async_op=True) for rank, half in enumerate(halves)]:
-            work.wait()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=["32x8", "128x4", "256x2", "512x1"])
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    if not is_importable("Meta"):
-        print("Meta's distributed_shampoo is not importable, so it is left out.")
+def speed(args: argparse.Namespace) -> str:
     rows, speedups = [], []
     with ranks(2) as run:
         for workload in args.workloads:
-            prepared = run(_prepare, workload)
-            errors = prepared[0]["errors"]
+            errors = run(_prepare, workload)[0]
             if not max(errors.values()) < 1e-4:
                 raise SystemExit(f"the contenders disagree on {workload}: {errors}")
-            entries = sum(grad.size for grad in by_name(workload).gradients(1)[0])
             steps = {name: functools.partial(run, _steps, name) for name in errors}
-            steps["exchange alone"] = functools.partial(run, _exchange, entries)
             times = {
                 name: Timing(timing.median / _STEPS_PER_SAMPLE, timing.spread)
                 for name, timing in interleave(steps, rounds=args.rounds).items()
             }
-            predicted = times["1 rank"].median / 2 + times["exchange alone"].median
-            speedups.append(times["1 rank"].median / times["2 ranks"].median)
-            share = max(rank["share"] for rank in prepared)
-            figures = f"{predicted:.3g}", f"{speedups[-1]:.2f}", f"{share:.2f}"
-            rows.append([workload, *times.values(), *figures])
-    print(table(["ms per step", *times, "model", "speed-up", "state per rank"], rows))
-    print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speedups):.2f}")
+            speedups.append([times["1 rank"].median / times[x].median for x in ("DDP", "FSDP2")])
+            rows.append([workload, *times.values(), *(f"{x:.2f}" for x in speedups[-1])])
+    means = [f"**{statistics.geometric_mean(of):.2f}**" for of in zip(*speedups, strict=True)]
+    rows.append(["geometric mean", *[""] * len(times), *means])
+    return table(["ms per step", *times, "speed-up, DDP", "speed-up, FSDP2"], rows)
+
+
+def _costs(layers: int) -> tuple[float, float, float]:
+    """This rank's bytes sent in a step for each of the model's weights, its state and its peak."""
+    workload = transformer(512, layers)
+    options = RECOMMENDED | {"block_size": 512, "refresh_every": 2, "start_step": 1}
+    runner = _on_shards(functools.partial(AdamWShampoo, **options), workload.gradients(1))
+    torch.optim.SGD([torch.zeros(1)]).step()  # Torch's first step of any kind imports much.
+    peak = peak_megabytes(lambda: [runner.step() for _ in range(2)])
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        runner.step()
+    calls = [call.args for call in exchange.call_args_list]
+    sent = [x.itemsize * (x.numel() - counts[dist.get_rank()]) for _, x, _, counts, _ in calls]
+    weights = sum(map(math.prod, workload.shapes))
+    return sum(sent) / weights, runner.optimizer.summary().state_bytes / 1e6, peak
+
+
+def costs(args: argparse.Namespace) -> str:
+    rows = []
+    for count in args.ranks:
+        with ranks(count) as run:
+            sent, state, peak = zip(*run(_costs, 4), strict=True)
+        figures = f"{sum(sent):.2f}", f"{12 * (count - 1) / count:.2f}"
+        rows.append([count, *figures, f"{max(state):.0f}", f"{max(peak):.0f}"])
+    return table(["ranks", "bytes for each weight", "predicted", "state, MB", "peak, MB"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=["speed", "costs"])
+    parser.add_argument(
+        "--workloads", nargs="+", default=["text-128x4", "text-256x2", "text-512x1"]
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8])
+    args = parser.parse_args()
+    print({"speed": speed, "costs": costs}[args.measure](args))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""AdaGrad, growth with model size, saving, importing and `check`: python -m benchmarks.overheads"""
+"""AdaGrad, growth, layouts, saving, importing and `check`: python -m benchmarks.overheads"""
 
 import functools
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import shampoo_ref as sr
 from benchmarks import runners
@@ -17,8 +18,8 @@ from shampoo_ref.adapters import numpy as our_numpy
 from shampoo_ref.adapters import torch as our_torch
 
 
-def start(interface: str, algorithm: str, workload: Workload) -> runners.Runner:
-    options, gradients = {"block_size": workload.block_size}, workload.gradients(2)
+def start(interface: str, algorithm: str, workload: Workload, **options: Any) -> runners.Runner:
+    options["block_size"], gradients = workload.block_size, workload.gradients(2)
     function = getattr(sr.methods, algorithm).function_name()
     if interface == "core":
         return runners.on_core(getattr(sr, function)(**options), gradients)
@@ -60,6 +61,24 @@ def growth() -> str:
     return table(["growth", "", "small, ms", "large, ms", "time", "memory"], rows)
 
 
+def layouts() -> str:
+    """32 matrices of 96×96, as separate parameters, stacked and fused."""
+    forms = {
+        "separate": ([(96, 96)] * 32, {}),
+        "stacked": ([(32, 96, 96)], {"batch_axes": (0,)}),
+        "fused": ([(32 * 96, 96)], {}),
+    }
+    rows = []
+    for interface in ("NumPy", "Torch", "JAX"):
+        begin = functools.partial(start, interface, "AdamWShampoo", refresh_every=10, start_step=1)
+        steps = {
+            name: begin(Workload(name, shapes, 96), **options).step
+            for name, (shapes, options) in forms.items()
+        }
+        rows.append([interface, *interleave(steps, cycle=10).values()])
+    return table(["ms per step", *forms], rows)
+
+
 def saving() -> str:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -91,6 +110,6 @@ def commands() -> str:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (adagrad, growth, saving, commands)}
+    parts = {part.__name__: part for part in (adagrad, growth, layouts, saving, commands)}
     for name in sys.argv[1:] or parts:
         print(parts[name](), end="\n\n", flush=True)

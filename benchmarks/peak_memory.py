@@ -1,4 +1,4 @@
-"""The memory of the guide's recipe, with `block_size`: python -m benchmarks.peak_memory
+"""The memory of grafted Shampoo in blocks: python -m benchmarks.peak_memory
 
 Each eager contender runs in a process of its own, and its peak covers building the optimizer and
 two refreshes, with a stale step after each. JAX's temporaries are those that XLA plans.
@@ -18,7 +18,7 @@ from benchmarks.memory import peak_megabytes
 from benchmarks.timing import table
 from benchmarks.workloads import Workload, gpt2_small, transformer
 
-RECIPE = {"exponents": 0.5, "graft": "adam", "bias_correction": True, "refresh_every": 3}
+GRAFTED = {"exponents": 0.5, "graft": "adam", "bias_correction": True, "refresh_every": 3}
 # About 20M weights each, in small blocks and in large ones.
 WORKLOADS = [transformer(256, 25), transformer(512, 6), transformer(1024, 2)]
 
@@ -30,9 +30,9 @@ def eager_peak(contender: str, dtype: str, workload: Workload) -> float:
     from shampoo_ref.adapters import numpy as our_numpy
     from shampoo_ref.adapters import torch as our_torch
 
-    (grads,) = workload._replace(decay=1.0).gradients(1)
+    (grads,) = workload.gradients(1)
     params: list[Any] = [np.ones_like(grad) for grad in grads]
-    options = RECIPE | {"block_size": workload.block_size, "state_dtype": dtype, "start_step": 1}
+    options = GRAFTED | {"block_size": workload.block_size, "state_dtype": dtype, "start_step": 1}
     build = functools.partial(our_numpy.AdamWShampoo, weight_decay=0.1, **options)
     if contender != "NumPy":
         params = [torch.nn.Parameter(torch.from_numpy(param)) for param in params]
@@ -60,7 +60,7 @@ def _meta(block_size: int) -> Any:
         betas=(0.95, 0.95),
         weight_decay=0.1,
         max_preconditioner_dim=block_size,
-        precondition_frequency=RECIPE["refresh_every"],
+        precondition_frequency=GRAFTED["refresh_every"],
         grafting_config=meta.AdamPreconditionerConfig(beta2=0.95, epsilon=1e-8),
     )
 
@@ -91,7 +91,7 @@ def jax_rows() -> list[list[str]]:
     params = {n: jax.ShapeDtypeStruct(s, "float32") for n, s in zip(names, shapes, strict=True)}
 
     def row(dtype: str, everywhere: bool) -> list[str]:
-        tx = adamw_shampoo(weight_decay=0.1, block_size=1024, state_dtype=dtype, **RECIPE)
+        tx = adamw_shampoo(weight_decay=0.1, block_size=1024, state_dtype=dtype, **GRAFTED)
         if not everywhere:
             tx = mixed(tx, adamw_shampoo(diagonal=True, state_dtype=dtype))
 

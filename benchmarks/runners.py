@@ -51,11 +51,15 @@ def on_cupy(build: Callable[..., Any], gradients: Gradients) -> Runner:
     return Runner(step, lambda: [param.get() for param in params], optimizer)
 
 
-def on_torch(build: Callable[..., Any], gradients: Gradients, device: str = "cpu") -> Runner:
+def on_torch(
+    build: Callable[..., Any], gradients: Gradients, device: str = "cpu", place: Any = None
+) -> Runner:
+    """`place` makes a tensor of an array, if it is not to lie whole on `device`."""
     import torch
 
-    stream = itertools.cycle([[torch.tensor(g, device=device) for g in of] for of in gradients])
-    params = [torch.nn.Parameter(torch.tensor(0 * grad, device=device)) for grad in gradients[0]]
+    place = place or functools.partial(torch.tensor, device=device)
+    stream = itertools.cycle([list(map(place, grads)) for grads in gradients])
+    params = [torch.nn.Parameter(place(0 * grad)) for grad in gradients[0]]
     optimizer = build(params)
 
     def step() -> None:
@@ -65,7 +69,11 @@ def on_torch(build: Callable[..., Any], gradients: Gradients, device: str = "cpu
         if device != "cpu":
             torch.cuda.synchronize()
 
-    return Runner(step, lambda: [p.detach().cpu().numpy().copy() for p in params], optimizer)
+    def on_host() -> list[np.ndarray]:
+        wholes = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in params)
+        return [x.detach().cpu().numpy().copy() for x in wholes]
+
+    return Runner(step, on_host, optimizer)
 
 
 def on_jax(transformation: Any, gradients: Gradients, saved: Any = None) -> Runner:

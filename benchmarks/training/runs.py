@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,26 +32,31 @@ def lr_factor(step: int, steps: int, warmup: float) -> float:
     return min((step + 1) / peak, (steps - step) / (steps - peak + 1))
 
 
-def train(run: Run) -> tuple[nn.Module, float]:
-    """The trained model, and the loop's seconds. A seed fixes the weights and the batches."""
+def train(
+    run: Run, start: Callable[[nn.Module], torch.optim.Optimizer] | None = None
+) -> tuple[nn.Module, float]:
+    """The trained model, and the loop's seconds. A seed fixes the weights and the batches.
+
+    `start` may change the model, and gives an optimizer in place of the run's.
+    """
     task = TASKS[run.task]
     inputs, labels = task.splits()["train"]
     torch.manual_seed(run.seed)
     model = task.model()
     epochs = math.ceil(run.steps * task.batch_size / len(inputs))
     order = torch.cat([torch.randperm(len(inputs)) for _ in range(epochs)])
-    optimizer = build(run.optimizer, model, run.settings, task.output)
+    optimizer = start(model) if start else build(run.optimizer, model, run.settings, task.output)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: lr_factor(step, run.steps, run.settings.get("warmup", 0.1))
     )
-    start = time.perf_counter()
+    begun = time.perf_counter()
     for batch in order.split(task.batch_size)[: run.steps]:
         optimizer.zero_grad()
         _cross_entropy(model, inputs[batch], labels[batch]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         schedule.step()
-    return model, time.perf_counter() - start
+    return model, time.perf_counter() - begun
 
 
 @torch.no_grad()
@@ -70,7 +76,7 @@ def final_loss(run: Run) -> float:
 
 
 def _cross_entropy(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
+    return nn.functional.cross_entropy(model(inputs).flatten(0, -2).float(), labels.flatten())
 
 
 class Results:

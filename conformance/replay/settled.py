@@ -24,7 +24,7 @@ class SettledPart:
         self._backend = Backend(array_api_compat.numpy)
         self._bases: list[tuple[Stack, dict[int, Floats]]] = []
         self.has_null_space = False
-        for stack, _, entries, _ in state.stacks:
+        for stack, _, entries, *_ in state.stacks:
             bases = {}
             for axis in range(len(stack.block)):
                 if (factor := entries.get(f"factor{axis}")) is not None:

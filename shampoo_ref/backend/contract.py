@@ -75,7 +75,8 @@ class Contract:
 
     def batched(self, function: Callable[[Array], T], stack: Array) -> T:
         """Apply a LAPACK function, such as `xp.linalg.qr`, to a stack."""
-        return self.in_batches(function, stack)
+        result: T = self.in_batches(function, stack)
+        return result
 
     def in_batches(
         self, function: Callable[[Array], Any], stack: Array, most: int = MOST_MATRICES

@@ -51,6 +51,23 @@ def test_the_specifications_numpy_version_matches_the_oracle(p, scale):
     assert relative_error(found, expected) <= tolerance
 
 
+def test_the_guides_accumulated_step_takes_the_mean_gradient():
+    import jax
+    import optax
+
+    from shampoo_ref.adapters.jax import shampoo
+
+    page = (ROOT / "docs/guide.md").read_text(encoding="utf-8")
+    (code,) = (code for code in examples(page) if "accumulated_step" in code)
+    tx, params = shampoo(1.0), jax.numpy.zeros((3, 3))
+    names = {"jax": jax, "optax": optax, "tx": tx, "loss": lambda w, batch: (w * batch).sum()}
+    exec(code, names)
+    batches = np.float32([grads["w"] for grads in draw({"w": (3, 3)}, 2)])
+    found, _ = jax.jit(names["accumulated_step"])(params, tx.init(params), batches)
+    left, _, right = np.linalg.svd(batches.mean(0))  # The first step is the polar factor.
+    assert relative_error(found, -left @ right) < 1e-5
+
+
 def test_the_table_of_options_is_that_of_their_declarations():
     table = runpy.run_path(str(ROOT / "docs/options_table.py"))["table"]()
     assert table in (ROOT / "docs/options.md").read_text(encoding="utf-8")
