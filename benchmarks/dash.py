@@ -26,11 +26,13 @@ _SOLVERS = ("EVD", "CN", "NDB")
 def _dash(cell: Cell, solver: str, params: list[torch.Tensor]) -> Any:
     from ista_daslab_optimizers import dash
 
+    # It leaves its factors biased, and EVD adds ε twice. So this is our ε on the compared step.
+    eps = EPS * (1 - _BETA ** (cell.warm_up + 1)) / (2 if solver == "EVD" else 1)
     config = dash.DashConfig(
         beta_G=_BETA,
         beta_LR=_BETA,
         beta_graft=_BETA,
-        eps_inv_root=EPS,
+        eps_inv_root=eps,
         inv_root_method=dash.DashInverseRootMethodType[solver],
         inv_root_freq=cell.every,
         block_size=cell.workload.block_size,
@@ -38,16 +40,24 @@ def _dash(cell: Cell, solver: str, params: list[torch.Tensor]) -> Any:
     return dash.DashGpu([{"params": params}], LR, 0.0, config)
 
 
+def _copy_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """DASH overwrites them. Every contender pays for the copy."""
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad = param.grad.clone()
+
+
 def measure(cell: Cell, rounds: int) -> list[dict[str, Any]]:
     def ours(dtype: str, **more: Any) -> Any:
         grafted = {"graft": "adam", "bias_correction": True, "betas": (_BETA, _BETA)}
         options = grafted | cell.options(dtype) | more
-        return functools.partial(AdamWShampoo, lr=LR, start_step=1, **options)
+        return functools.partial(AdamWShampoo, lr=LR, start_step=cell.every, **options)
 
     matrices = [[grad for grad in grads if grad.ndim == 2] for grads in cell.gradients]
 
     def start(build: Any) -> runners.Runner:
-        return cell.warmed(runners.on_torch(build, matrices, cell.device))
+        runner = runners.on_torch(build, matrices, cell.device)
+        runner.optimizer.register_step_pre_hook(_copy_gradients)
+        return cell.warmed(runner)
 
     exact = runners.next_update(start(ours("float64", solver="eigh")))
     builds = {f"Torch {dtype}": ours(dtype) for dtype in DTYPES}

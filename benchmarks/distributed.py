@@ -22,6 +22,7 @@ from shampoo_ref.conformance.ports.ranks import ranks
 from shampoo_ref.recipe.settings import RECOMMENDED
 
 _STEPS_PER_SAMPLE = 2
+_SHARDED = transformer(512, 4)
 _runners: dict[str, runners.Runner] = {}  # In each rank's process.
 
 
@@ -35,6 +36,15 @@ def _on_shards(build: Any, gradients: runners.Gradients) -> runners.Runner:
     return runners.on_torch(build, gradients, place=shard)
 
 
+def _uneven_all_to_all(received: Any, sent: Any, group: Any = None) -> None:
+    """Meta's FSDP2 mode exchanges lists of unequal tensors, which Gloo takes only when joined."""
+    sizes = [[part.numel() for part in parts] for parts in (received, sent)]
+    joined = received[0].new_empty(sum(sizes[0]))
+    dist.all_to_all_single(joined, torch.cat([part.flatten() for part in sent]), *sizes, group)
+    for part, values in zip(received, joined.split(sizes[0]), strict=True):
+        part.copy_(values.view_as(part))
+
+
 def _prepare(workload: str) -> dict[str, float]:
     """Start every contender. Returns each one's distance from one process."""
     cell = Cell(by_name(workload), every=1)
@@ -43,6 +53,7 @@ def _prepare(workload: str) -> dict[str, float]:
     if is_importable("Meta"):
         import distributed_shampoo as meta
 
+        dist.all_to_all = _uneven_all_to_all
         peer = functools.partial(meta_optimizer, cell, "roots", "float64")
         # Its default for FSDP2 treats each shard as a matrix, which is another algorithm.
         strategy = meta.shampoo_types.FSDPParamAssignmentStrategy.ROUND_ROBIN
@@ -83,27 +94,33 @@ def speed(args: argparse.Namespace) -> str:
     return table(["ms per step", *times, "speed-up, DDP", "speed-up, FSDP2"], rows)
 
 
-def _costs(layers: int) -> tuple[float, float, float]:
+def _costs() -> tuple[float, float, float]:
     """This rank's bytes sent in a step for each of the model's weights, its state and its peak."""
-    workload = transformer(512, layers)
     options = RECOMMENDED | {"block_size": 512, "refresh_every": 2, "start_step": 1}
-    runner = _on_shards(functools.partial(AdamWShampoo, **options), workload.gradients(1))
+    runner = _on_shards(functools.partial(AdamWShampoo, **options), _SHARDED.gradients(1))
     torch.optim.SGD([torch.zeros(1)]).step()  # Torch's first step of any kind imports much.
     peak = peak_megabytes(lambda: [runner.step() for _ in range(2)])
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         runner.step()
     calls = [call.args for call in exchange.call_args_list]
     sent = [x.itemsize * (x.numel() - counts[dist.get_rank()]) for _, x, _, counts, _ in calls]
-    weights = sum(map(math.prod, workload.shapes))
+    weights = sum(map(math.prod, _SHARDED.shapes))
     return sum(sent) / weights, runner.optimizer.summary().state_bytes / 1e6, peak
+
+
+def _predicted_bytes(count: int) -> float:
+    """A block that lies on s ranks is owned by one of them, so 1 − 1/s of it travels."""
+    shapes, side = _SHARDED.shapes, _SHARDED.block_size
+    spans = [max(1, count * side / rows) for rows, _ in shapes]
+    return 12 * statistics.fmean([1 - 1 / s for s in spans], list(map(math.prod, shapes)))
 
 
 def costs(args: argparse.Namespace) -> str:
     rows = []
     for count in args.ranks:
         with ranks(count) as run:
-            sent, state, peak = zip(*run(_costs, 4), strict=True)
-        figures = f"{sum(sent):.2f}", f"{12 * (count - 1) / count:.2f}"
+            sent, state, peak = zip(*run(_costs), strict=True)
+        figures = f"{sum(sent):.2f}", f"{_predicted_bytes(count):.2f}"
         rows.append([count, *figures, f"{max(state):.0f}", f"{max(peak):.0f}"])
     return table(["ranks", "bytes for each weight", "predicted", "state, MB", "peak, MB"], rows)
 

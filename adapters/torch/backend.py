@@ -110,7 +110,10 @@ class TorchBackend(Backend):
         return array.device
 
     def find_device(self, wanted: Any = None) -> Any:
-        return torch.empty(0, device="cpu" if wanted is None else wanted).device
+        probe = torch.empty(0, device="cpu" if wanted is None else wanted)
+        if probe.is_meta:
+            raise ValueError("it holds no values")
+        return probe.device
 
     def address(self, array: Array) -> int:
         return int(array.data_ptr())

@@ -37,7 +37,10 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
 
     def __init__(self, params: ParamsT, *args: P.args, **options: P.kwargs) -> None:
         self._store = Store(self.method_class)
-        super().__init__(params, groups.defaults(self.method_class.create(*args, **options)))
+        defaults = groups.defaults(self.method_class.create(*args, **options))
+        if isinstance(lr := options.get("lr", args[0] if args else None), torch.Tensor):
+            defaults["lr"] = lr  # Its owner may write into it.
+        super().__init__(params, defaults)
 
     @property
     def state(self) -> Any:
@@ -68,7 +71,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         foreign.refuse_typos(self.method_class, param_group)
         method = groups.read_method(self.method_class, self.defaults | param_group)
         super().add_param_group(param_group)
-        # `torch.load` refuses NumPy scalars. A tensor lr stays, as its owner may write into it.
+        # `torch.load` refuses NumPy scalars.
         for name, value in method.values().items():
             if not isinstance(param_group[name], torch.Tensor):
                 param_group[name] = value

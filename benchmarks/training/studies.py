@@ -55,7 +55,7 @@ class Watched:
 def examples() -> str:
     def build(variant: type, options: dict[str, Any], model: nn.Module) -> Any:
         groups = ours.mixed_groups(model, lr=0.01)
-        return ours.for_method(variant)(groups, betas=(0.8, 0.95), **options)
+        return ours.from_method(variant)(groups, betas=(0.8, 0.95), **options)
 
     rows = []
     for file, name, options in _EXAMPLES:

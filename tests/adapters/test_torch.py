@@ -17,7 +17,7 @@ from torch import nn
 import shampoo_ref as sr
 from shampoo_ref.adapters import numpy as for_numpy
 from shampoo_ref.adapters import torch as adapter
-from shampoo_ref.adapters.torch import AdamWShampoo, kernels, mixed_groups
+from shampoo_ref.adapters.torch import AdamWShampoo, kernels, mixed_groups, recommended
 from shampoo_ref.adapters.torch.precision import full_precision
 from tests.support.expected import exact_total
 from tests.support.interfaces import NumPy, Torch, draw, relative_error, supported
@@ -77,6 +77,25 @@ def test_schedulers_are_followed(schedule, lr):
         run.step(grads), guide.step(grads), scheduler.step()
     assert len(seen) == len(GRADIENTS)
     assert relative_error(run.values()["w"], guide.values()["w"]) < 1e-9
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda model, lr: AdamWShampoo(model.parameters(), lr),
+        lambda model, lr: AdamWShampoo(model.parameters(), lr=lr),
+        recommended,
+    ],
+)
+def test_a_tensor_lr_is_read_on_every_step(build):
+    model, lr = network(), torch.tensor(0.1)
+    optimizer = build(model, lr)
+    loss_of(model, 0).backward()
+    optimizer.step()
+    before = [param.clone() for param in model.parameters()]
+    lr.fill_(0)
+    optimizer.step()
+    assert all(map(torch.equal, model.parameters(), before))
 
 
 def test_a_closure_is_called_with_gradients_on():

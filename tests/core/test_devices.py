@@ -64,8 +64,9 @@ def test_offloaded_state_in_torch(large, device, request, monkeypatch):
 def test_a_device_that_cannot_hold_the_state_is_refused():
     with pytest.raises(TypeError, match=r"no_float64.* has no float64"):
         Core("Shampoo", START, state_device=xp.Device("no_float64"))
-    with pytest.raises(ValueError, match="state_device='gpu' cannot be used"):
-        AdamWShampoo([torch.zeros(2, requires_grad=True)], state_device="gpu")
+    for name in ("gpu", "meta"):
+        with pytest.raises(ValueError, match=f"state_device='{name}' cannot be used"):
+            AdamWShampoo([torch.zeros(2, requires_grad=True)], state_device=name)
     with pytest.raises(ValueError, match="state_device must be None"):
         Jax("Shampoo", START, state_device="cpu")
 
