@@ -17,6 +17,7 @@ from shampoo_ref.algorithms.declarations import (
     sequence_of,
 )
 from shampoo_ref.algorithms.method import Cost, Method
+from shampoo_ref.algorithms.refreshing import INTERVAL, Interval, interval_at
 from shampoo_ref.algorithms.relatives.bases import eigenbasis
 from shampoo_ref.algorithms.relatives.floor import noise_floor
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
@@ -33,6 +34,7 @@ __all__ = [
     "DECAY",
     "DEFAULT_MAX_DIM",
     "FLAG",
+    "INTERVAL",
     "NONE",
     "NON_NEGATIVE",
     "POSITIVE",
@@ -41,6 +43,7 @@ __all__ = [
     "AveragedShampoo",
     "Cost",
     "Entries",
+    "Interval",
     "Method",
     "MixedMethod",
     "Rule",
@@ -53,6 +56,7 @@ __all__ = [
     "eigenbasis",
     "grafting",
     "has_full_factor",
+    "interval_at",
     "inverse_root",
     "mode_product",
     "noise_floor",

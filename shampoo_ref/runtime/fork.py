@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import array_api_compat.numpy
+import array_api_compat
 import numpy as np
 
 from shampoo_ref import methods as built_in
@@ -26,7 +27,6 @@ from shampoo_ref.runtime.checkpoint import (
 from shampoo_ref.runtime.layout import Slot, identities, plan
 from shampoo_ref.runtime.state import initial_entries, templates
 
-_HOST = Backend(array_api_compat.numpy)
 _ROOT = re.compile(r"root\d*|refresh_norm")
 _SAMPLES = 16
 _FAMILIES = (*built_in.__all__, "AveragedShampoo")
@@ -92,14 +92,14 @@ def _fork_parameter(
     if old and old.regions:
         carried, spread = _same_meaning(method, slot, old), _gradient_rms(method, old)
     for number, region in enumerate(slot.tiling.regions):
-        new = initial_entries(_HOST, method, region.blocks, region.block, slot.narrow, "cpu")
+        new = initial_entries(_host(), method, region.blocks, region.block, slot.narrow, "cpu")
         same = {
             name: array.astype(new[name].dtype)
             for name, array in (carried[number] if carried else {}).items()
             if name in new
             and (array.shape, array.dtype.kind) == (new[name].shape, new[name].dtype.kind)
         }
-        with _HOST.scope():
+        with _host().scope():
             step = _step_of(method, slot, number, max(old.steps if old else 0, 1))
             regions.append(_complete(method.delegate(region.block), step, new, same, spread))
         kept |= dict.fromkeys(same)
@@ -185,7 +185,7 @@ def _complete(method: Method, step: Step, new: Entries, same: Entries, spread: f
     if "refresh_norm" in roots:
         signal = {"signal": entries["momentum"]} if "momentum" in entries else {}
         direction = method.direction(step, entries | signal)["direction"]
-        entries["refresh_norm"] = block_norms(_HOST, direction)
+        entries["refresh_norm"] = block_norms(_host(), direction)
     return {name: entries[name] for name in new}
 
 
@@ -197,7 +197,7 @@ def _saved_family(method: Method, old: SavedParameter) -> str:
 
 def _step_of(method: Method, slot: Slot, number: int, k: int) -> Step:
     (stack,) = plan({0: slot.only(number)})
-    step = Step(_HOST, stack.blocks, stack.block, np.dtype(method.state_dtype), "cpu", k)
+    step = Step(_host(), stack.blocks, stack.block, np.dtype(method.state_dtype), "cpu", k)
     step.identities = lambda: identities([slot], stack)
     return step
 
@@ -213,3 +213,9 @@ def _subclasses(base: type[Method]) -> list[type[Method]]:
 
 def _names(regions: Sequence[Entries]) -> list[str]:
     return list(dict.fromkeys(name for entries in regions for name in entries))
+
+
+@functools.cache
+def _host() -> Backend:
+    """Built on first use, since its namespace is slow to import."""
+    return Backend(array_api_compat.array_namespace(np.empty(0)))

@@ -375,7 +375,7 @@ def test_other_known_optimizers_are_translated(path, replay, optimizer, options,
     [
         (torch.optim.SGD, "momentum", 0.9),
         (torch.optim.AdamW, "amsgrad", True),
-        (torch.optim.Muon, "ns_coefficients", (1.5, -0.5, 0.0)),
+        (torch.optim.Muon, "eps", 0.001),
         (pytorch_optimizer.SOAP, "correct_bias", False),
         (pytorch_optimizer.Shampoo, "preconditioning_compute_steps", 2),
     ],

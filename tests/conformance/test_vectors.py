@@ -53,7 +53,8 @@ def test_every_option_of_shampoo_has_a_vector_in_both_precisions():
     for profile in ("float64", "float32"):
         cases = [v.case for v in vectors.load_vectors("shampoo") if profile in v.tolerances]
         pinned = {option for case in cases for option in case.options}
-        assert wanted - pinned <= {"state_dtype", "on_nonfinite", "solver"}
+        inert = {"on_nonfinite", "solver", "state_device", "log_metrics", "seed"}
+        assert wanted - pinned <= {"state_dtype", *inert}
 
 
 def test_tolerances_follow_the_conditioning():

@@ -265,6 +265,7 @@ def test_the_relatives_use_only_the_public_interface():
     imported = {
         node.module
         for path in Path(relatives.__file__).parent.glob("*.py")
+        if path.stem not in ("bases", "floor")  # They define `eigenbasis` and `noise_floor`.
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.ImportFrom) and not node.module.startswith(relatives.__name__)
     }

@@ -19,7 +19,8 @@ def toy(monkeypatch):
     """A task whose label is its largest input."""
     inputs = torch.randn(3, 200, 4, generator=torch.Generator().manual_seed(0))
     splits = {n: (x, x.argmax(1)) for n, x in zip(("train", "tune", "test"), inputs, strict=True)}
-    monkeypatch.setitem(TASKS, "toy", Task(lambda: torch.nn.Linear(4, 4), lambda: splits, 50, 20))
+    task = Task(lambda: torch.nn.Linear(4, 4), lambda: splits, 50, 20, output="weight")
+    monkeypatch.setitem(TASKS, "toy", task)
     return Run("toy", BASELINE, START | {"lr": 0.32}, 20, 0, "test")
 
 
@@ -109,6 +110,8 @@ def test_transformer_cannot_see_what_it_predicts():
 def test_page_shows_the_recorded_runs(tmp_path, monkeypatch, capsys, pytestconfig):
     monkeypatch.setattr(runs, "final_loss", lambda run: pytest.fail(f"not recorded: {run}"))
     main(["steps", "--plot", str(tmp_path / "plot.png")])
+    print()
+    main(["swap"])
     page = (pytestconfig.rootpath / "docs/training.md").read_text(encoding="utf-8")
     for table in capsys.readouterr().out.split("\n\n"):
         assert table.strip() in page

@@ -5,21 +5,23 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-from shampoo_ref.algorithms.refreshing import INTERVAL, Interval, interval_at
 from shampoo_ref.algorithms.relatives.bases import eigenbasis, improve_basis, permute
 from shampoo_ref.algorithms.relatives.floor import noise_floor
 from shampoo_ref.variants import (
     COUNT,
     DECAY,
     DEFAULT_MAX_DIM,
+    INTERVAL,
     NONE,
     Array,
     Entries,
+    Interval,
     MixedMethod,
     Shape,
     Step,
     accumulate_gram,
     has_full_factor,
+    interval_at,
     mode_product,
     option,
 )
