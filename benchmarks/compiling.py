@@ -22,7 +22,7 @@ def seconds(tx: optax.GradientTransformation, count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", nargs="+", type=int, default=[30, 60])
+    parser.add_argument("--counts", nargs="+", type=int, default=[30, 200])
     contenders = {
         "optax.adamw": optax.adamw,
         "adamw_shampoo": adamw_shampoo,

@@ -133,8 +133,9 @@ class Cell:
                 return self.warmed(runners.on_jax(_google(self, form), self.gradients))
 
         # tearfree deadlocks on a small CPU once a parameter has several blocks.
-        unblocked = max(map(max, self.workload.shapes)) <= self.workload.block_size
-        forms = ["eigh", "newton", *["tearfree"] * unblocked]
+        # It also refuses an axis of length 1.
+        fits = all(1 < n <= self.workload.block_size for x in self.workload.shapes for n in x)
+        forms = ["eigh", "newton", *["tearfree"] * fits]
         return {f"Google float32 {form}": functools.partial(start, form) for form in forms}
 
 
@@ -217,14 +218,14 @@ class RecommendedCell(Cell):
     def __init__(self, workload: Workload, device: str = "cpu") -> None:
         super().__init__(workload, RECOMMENDED["refresh_every"], device)
 
-    def _recommended(self, params: list[torch.Tensor], **options: Any) -> Any:
+    def recommended(self, params: list[torch.Tensor], **options: Any) -> Any:
         model = self.workload.model()
         for (name, _), param in zip(list(model.named_parameters()), params, strict=True):
             owner, _, own = name.rpartition(".")
             setattr(model.get_submodule(owner), own, param)
         return our_torch.recommended(model, LR, eps=EPS, **options)
 
-    def _started(self, build: Callable[..., Any]) -> Runner:
+    def started(self, build: Callable[..., Any]) -> Runner:
         return self.warmed(runners.on_torch(build, self.gradients, self.device))
 
     def exact_for_peer(self) -> np.ndarray:
@@ -236,17 +237,17 @@ class RecommendedCell(Cell):
         }
 
         def build(params: list[torch.Tensor]) -> Any:
-            optimizer = self._recommended(params, **plain)
+            optimizer = self.recommended(params, **plain)
             for group in optimizer.param_groups:
                 group["graft_gain"] = 1.0
             return optimizer
 
-        return runners.next_update(self._started(build))
+        return runners.next_update(self.started(build))
 
     def ours(self, algorithm: str) -> tuple[np.ndarray, dict[str, Callable[[], Runner]]]:
         def start(dtype: str, **more: Any) -> Runner:
             options = {"state_dtype": dtype, "start_step": self.every} | more
-            return self._started(functools.partial(self._recommended, **options))
+            return self.started(functools.partial(self.recommended, **options))
 
         exact = runners.next_update(start("float64", solver="eigh"))
         return exact, {f"Torch {dtype}": functools.partial(start, dtype) for dtype in DTYPES}
@@ -255,7 +256,7 @@ class RecommendedCell(Cell):
         def build(form: str, dtype: str, params: list[torch.Tensor]) -> Any:
             import distributed_shampoo as meta
 
-            groups, betas = self._recommended(params).param_groups, RECOMMENDED["betas"]
+            groups, betas = self.recommended(params).param_groups, RECOMMENDED["betas"]
             others = [x for group in groups if group["diagonal"] for x in group["params"]]
             folded = {x: x.detach().flatten(1) for x in params if all(x is not y for y in others)}
             matrices = [
@@ -281,7 +282,7 @@ class RecommendedCell(Cell):
 
         return {
             f"Meta {dtype} {form}": functools.partial(
-                self._started, functools.partial(build, form, dtype)
+                self.started, functools.partial(build, form, dtype)
             )
             for dtype in DTYPES
             for form in ("roots", "eigenvectors")

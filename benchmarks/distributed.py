@@ -109,10 +109,10 @@ def _costs() -> tuple[float, float, float]:
 
 
 def _predicted_bytes(count: int) -> float:
-    """A block that lies on s ranks is owned by one of them, so 1 − 1/s of it travels."""
+    """A parameter whose shards hold whole blocks stays put. Of another, all but 1/N travels."""
     shapes, side = _SHARDED.shapes, _SHARDED.block_size
-    spans = [max(1, count * side / rows) for rows, _ in shapes]
-    return 12 * statistics.fmean([1 - 1 / s for s in spans], list(map(math.prod, shapes)))
+    travels = [rows % (count * side) > 0 for rows, _ in shapes]
+    return 12 * (1 - 1 / count) * statistics.fmean(travels, list(map(math.prod, shapes)))
 
 
 def costs(args: argparse.Namespace) -> str:

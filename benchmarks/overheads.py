@@ -1,4 +1,4 @@
-"""AdaGrad, growth, layouts, saving, importing and `check`: python -m benchmarks.overheads"""
+"""AdaGrad, growth, layouts, metrics, saving and start-up: python -m benchmarks.overheads"""
 
 import functools
 import subprocess
@@ -10,9 +10,10 @@ from typing import Any
 
 import shampoo_ref as sr
 from benchmarks import runners
+from benchmarks.contenders import RecommendedCell
 from benchmarks.memory import peak_megabytes
 from benchmarks.timing import interleave, table
-from benchmarks.workloads import Workload, transformer
+from benchmarks.workloads import Workload, by_name, transformer
 from shampoo_ref.adapters import jax as our_jax
 from shampoo_ref.adapters import numpy as our_numpy
 from shampoo_ref.adapters import torch as our_torch
@@ -68,15 +69,29 @@ def layouts() -> str:
         "stacked": ([(32, 96, 96)], {"batch_axes": (0,)}),
         "fused": ([(32 * 96, 96)], {}),
     }
-    rows = []
+    stale, rows = {"refresh_every": 10, "graft": "adam", "start_step": 1}, []
     for interface in ("NumPy", "Torch", "JAX"):
-        begin = functools.partial(start, interface, "AdamWShampoo", refresh_every=10, start_step=1)
+        begin = functools.partial(start, interface, "AdamWShampoo", **stale)
         steps = {
             name: begin(Workload(name, shapes, 96), **options).step
             for name, (shapes, options) in forms.items()
         }
         rows.append([interface, *interleave(steps, cycle=10).values()])
     return table(["ms per step", *forms], rows)
+
+
+def metrics() -> str:
+    """`recommended` in Torch, with `log_metrics` off and on, and a call of `metrics`."""
+    rows = []
+    for name in ("text-64x2", "text-256x2", "text-512x1"):
+        cell = RecommendedCell(by_name(name))
+        off, on = (
+            cell.started(functools.partial(cell.recommended, log_metrics=x)) for x in (False, True)
+        )
+        steps = {"off": off.step, "on": on.step, "`metrics()`": on.optimizer.metrics}
+        times = interleave(steps, cell.every, rounds=5)
+        rows.append([name, *times.values(), f"{times['on'].median / times['off'].median - 1:.0%}"])
+    return table(["ms per step", *times, "cost of logging"], rows)
 
 
 def saving() -> str:
@@ -110,6 +125,6 @@ def commands() -> str:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (adagrad, growth, layouts, saving, commands)}
+    parts = {part.__name__: part for part in (adagrad, growth, layouts, metrics, saving, commands)}
     for name in sys.argv[1:] or parts:
         print(parts[name](), end="\n\n", flush=True)

@@ -71,24 +71,19 @@ def examples() -> str:
 
 
 def metrics() -> str:
-    """It also draws docs/plots/metrics.png."""
-    off, on = (
-        Watched(functools.partial(ours.recommended, lr=0.005, log_metrics=logs))
-        for logs in (False, True)
-    )
-    train(_RUN._replace(steps=5), Watched(on.build))  # The first steps load libraries.
-    for watched in (off, on):
-        train(_RUN, watched)
+    """Draws the plot in docs/variants.md."""
+    on = Watched(functools.partial(ours.recommended, lr=0.005, log_metrics=True))
+    train(_RUN, on)
     figure = Figure((11, 2.6), layout="constrained")
     shown = ["update_rms"], ["graft_angle"], ["graft_ratio"], ["condition0", "condition1"]
     for axes, names in zip(figure.subplots(1, len(shown)), shown, strict=True):
         for name in names:
             key = f"{name}/blocks.1.mlp.1.weight"
             axes.plot([step.get(key, float("nan")) for step in on.metrics], label=name)
-        axes.set(xlabel="step", yscale="log" if names == ["graft_ratio"] else "linear")
+        axes.set_xlabel("step")
         axes.legend(frameon=False)
-    figure.savefig(_ROOT / "docs/plots/metrics.png", dpi=100)
-    return table(["`log_metrics`", "ms in `step` and `metrics`"], [[False, off], [True, on]])
+    figure.savefig(path := _ROOT / "docs/plots/metrics.png", dpi=100)
+    return str(path)
 
 
 def bfloat16() -> str:

@@ -1,5 +1,6 @@
 """From the numbers that each block has logged, to one for each parameter."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,17 +53,20 @@ def read(
 
 def summarize(xp: Any, slot: Slot, logs: Entries, steps: Array) -> dict[str, Array]:
     """Condition numbers and ages are the worst block's. Others are means over the entries."""
-    regions, found = slot.tiling.regions, {}
-    sizes = np.repeat([np.prod(x.block, dtype="f") for x in regions], [x.blocks for x in regions])
+    found = {}
     for key, values in logs.items():
-        name, known = key.removeprefix(LOG), ~xp.isnan(values)
+        name = key.removeprefix(LOG)
         if name == "refreshed":
             name, values = "root_age", steps - values
-        if name.startswith(("condition", "root_age")):
-            value = xp.where(known.any(), xp.where(known, values, 0).max(), np.nan)
-        else:
-            power, weights = 1 + (name == "update_rms"), known * sizes
-            value = (xp.where(known, values**power, 0) * weights).sum() / weights.sum()
-            value = value ** (1 / power)
+        value = values[0] if values.shape == (1,) else _over_blocks(xp, slot, name, values)
         found[f"{name}/{slot.name}"] = value
     return found
+
+
+def _over_blocks(xp: Any, slot: Slot, name: str, values: Array) -> Array:
+    regions, known = slot.tiling.regions, ~xp.isnan(values)
+    if name.startswith(("condition", "root_age")):
+        return xp.where(known.any(), xp.where(known, values, 0).max(), np.nan)
+    sizes = np.array([math.prod(x.block) for x in regions], "f").repeat([x.blocks for x in regions])
+    power, weights = 1 + (name == "update_rms"), known * sizes
+    return ((xp.where(known, values**power, 0) * weights).sum() / weights.sum()) ** (1 / power)
