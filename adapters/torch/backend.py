@@ -50,12 +50,15 @@ class TorchBackend(Backend):
     def map(
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
-        if device.type != "cpu":
-            return super().map(function, items, flops, device)
-        workers = threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
-        if workers > 1:
+        if (workers := _count_workers(flops, device)) > 1:
             return spread(function, items, flops, workers)
         return super().map(function, items, flops, device)
+
+    def between_maps(self, flops: Sequence[float], device: Any) -> Any:
+        """Once woken, Torch's threads would spin on the cores that ours are about to need."""
+        if _count_workers(flops, device) > 1:
+            return _openmp().limit(limits=1)
+        return super().between_maps(flops, device)
 
     def workers(self, device: Any) -> int:
         return torch.get_num_threads() if device.type == "cpu" else 1
@@ -160,6 +163,12 @@ class TorchBackend(Backend):
 
 
 BACKEND = TorchBackend()
+
+
+def _count_workers(flops: Sequence[float], device: Any) -> int:
+    if device.type != "cpu":
+        return 1
+    return threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
 
 
 def spread(

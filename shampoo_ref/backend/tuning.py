@@ -1,6 +1,7 @@
 """What a backend may make faster. An override here changes nothing but time and rounding."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -82,6 +83,10 @@ class Tuning:
     ) -> list[R]:
         """Apply `function` to independent items, whose costs are roughly `flops`."""
         return [function(item) for item in items]
+
+    def between_maps(self, flops: Sequence[float], device: Any) -> AbstractContextManager[Any]:
+        """The context of light work that comes between two calls of `map` with these `flops`."""
+        return nullcontext()
 
     def workers(self, device: Any) -> int:
         """The most items that `map` works on at once."""

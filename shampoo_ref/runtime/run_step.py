@@ -81,7 +81,9 @@ class _WholeStep:
                 for device, numbers in self._by_device(wave):
                     if self.is_large:
                         self._map(self._write, numbers, device)
-                    else:
+                        continue
+                    costs = [state.stacks[number].flops[0] for number in numbers]
+                    with self.backend.between_maps(costs, device):
                         for number in numbers:
                             self._write(number)
         state.torn = model.in_place
