@@ -32,7 +32,7 @@ def tables(run: dict[str, Any]) -> str:
 def plot(run: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((11, 3.8), layout="constrained")
+    figure = Figure((13, 3.8), layout="constrained")
     axes, cells = figure.subplots(), run["cells"]
     shown = {name: ratios for name, ratios in _all_ratios(cells).items() if "CuPy" not in name}
     for place, (name, ratios) in enumerate(shown.items()):
