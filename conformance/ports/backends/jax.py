@@ -1,6 +1,7 @@
 """The JAX adapter as a port. x64 is on for float64 parameters, and otherwise off."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,10 @@ from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
 from shampoo_ref.conformance.ports.backends.pure import PureRun
 from shampoo_ref.methods import Method
+
+# Each compiled kernel maps memory, and Linux allows a process about 65,000 mappings.
+_RUNS_PER_CACHE = 100
+_runs = itertools.count(1)
 
 
 class JaxPort(BackendPort):
@@ -42,6 +47,8 @@ class JaxPort(BackendPort):
     def start(
         self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
     ) -> Run:
+        if next(_runs) % _RUNS_PER_CACHE == 0:
+            jax.clear_caches()
         unscheduled = self._transformation(method, options)
         run = PureRun(unscheduled, self.tensors(params))
 
