@@ -9,13 +9,12 @@ import optax
 
 from shampoo_ref.adapters.jax import inspection
 from shampoo_ref.adapters.jax.backend import BACKEND, pack, precision, x64_is_off
+from shampoo_ref.adapters.jax.facts import check_made_for, describe
 from shampoo_ref.adapters.jax.groups import Options
 from shampoo_ref.adapters.jax.mesh import mesh_of, place
 from shampoo_ref.adapters.jax.saving import HOST, as_checkpoint
 from shampoo_ref.adapters.jax.state import (
     ShampooState,
-    check_made_for,
-    describe,
     is_placeholder,
     key_of,
     named_leaves,
@@ -54,19 +53,19 @@ class Transformation(optax.GradientTransformationExtraArgs):  # type: ignore[mis
     def checkpoint(self, state: ShampooState, params: Tree) -> Checkpoint:
         """A copy of the state, which any backend can restore."""
         methods, _, slots = self.options.resolve(params)
-        check_made_for(state, describe(methods, slots))
+        check_made_for(state, methods, slots)
         return as_checkpoint(state, methods[0], params)
 
     def read(self, state: ShampooState, params: Tree, name: str, entry: str) -> Any:
         """A copy of an entry of the named parameter's state, in its shape or else by block."""
         methods, _, slots = self.options.resolve(params)
-        check_made_for(state, describe(methods, slots))
+        check_made_for(state, methods, slots)
         return inspection.read(methods, slots, state, name, entry)
 
     def metrics(self, state: ShampooState, params: Tree) -> dict[str, Array]:
         """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
         methods, _, slots = self.options.resolve(params)
-        check_made_for(state, describe(methods, slots))
+        check_made_for(state, methods, slots)
         found: dict[str, Array] = inspection.metrics(slots, state)
         return found
 

@@ -9,15 +9,10 @@ import numpy as np
 
 from shampoo_ref.adapters.jax import faults
 from shampoo_ref.adapters.jax.backend import BACKEND, precision
+from shampoo_ref.adapters.jax.facts import check_made_for, has_carry
 from shampoo_ref.adapters.jax.groups import Options, arrays_of
 from shampoo_ref.adapters.jax.mesh import refuse_shard
-from shampoo_ref.adapters.jax.state import (
-    ShampooState,
-    check_made_for,
-    describe,
-    has_carry,
-    named_leaves,
-)
+from shampoo_ref.adapters.jax.state import ShampooState, named_leaves
 from shampoo_ref.adapters.jax.step import Given, Plan, step, widest
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Tree
@@ -64,7 +59,7 @@ def _prepare(
         like = [jax.ShapeDtypeStruct(x.shape, named[name].dtype) for name, x in grads.items()]
         params_like = jax.tree.unflatten(jax.tree.structure(updates), like)
     methods, varying, slots = options.resolve(params_like)
-    check_made_for(state, describe(methods, slots))
+    check_made_for(state, methods, slots)
     dtypes = tuple(jax.dtypes.canonicalize_dtype(x.dtype) for x in jax.tree.leaves(params_like))
     values = [
         _values(*pair, state.count, params is not None)

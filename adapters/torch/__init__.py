@@ -1,6 +1,7 @@
 """Torch optimizers: `recommended(model, lr=3e-3)`, or `AdamWShampoo(model.named_parameters())`."""
 
 from shampoo_ref import methods
+from shampoo_ref.adapters.torch.distributed.migration import load_by_name
 from shampoo_ref.adapters.torch.optimizer import Optimizer, from_method
 from shampoo_ref.adapters.torch.recipe import mixed_groups, recommended
 
@@ -20,6 +21,7 @@ __all__ = [
     "Optimizer",
     "Shampoo",
     "from_method",
+    "load_by_name",
     "mixed_groups",
     "recommended",
 ]

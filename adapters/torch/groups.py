@@ -3,20 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from shampoo_ref.algorithms.declarations import as_builtin
+from shampoo_ref.adapters.torch import group_format
+from shampoo_ref.algorithms.declarations import as_builtin, without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
-from shampoo_ref.runtime.checkpoint import CheckpointError, check_version
+from shampoo_ref.runtime.checkpoint import CheckpointError
 from shampoo_ref.runtime.layout import Slot, narrow_name, unwrapped
 from shampoo_ref.runtime.resume import check_algorithm, check_grouping
 
 Group = dict[str, Any]
 
-FORMAT_VERSION = 1
 _UNSEEN = object()
 
 
@@ -24,7 +23,7 @@ def defaults(method: Method) -> Group:
     """A group also carries what a checkpoint needs, as some savers keep no other top-level key."""
     return method.values() | {
         "algorithm": type(method).__name__,
-        "format_version": FORMAT_VERSION,
+        "format_version": group_format.FORMAT_VERSION,
         "skipped_steps": 0,
     }
 
@@ -109,25 +108,6 @@ def successors(
     return found
 
 
-def for_saving(method: Method, group: Group) -> Group:
-    """What `torch.load` and `check_saved` accept, whatever has been written into the group."""
-    return {name: _without_numpy(value) for name, value in group.items()} | fixed_options(method)
-
-
-def fixed_options(method: Method) -> Group:
-    """The options that shape the state."""
-    declared = method.declarations()
-    return {
-        n: v for n, v in method.values().items() if declared[n].saved and not declared[n].traceable
-    }
-
-
-def _without_numpy(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_numpy, value))
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-
 def by_key(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[Any, torch.Tensor]:
     """Our parameters, by their keys in a state dict."""
     return {
@@ -135,6 +115,21 @@ def by_key(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[Any, 
         for group, saved in zip(groups, saved_groups, strict=True)
         for key, param in zip(saved["params"], group["params"], strict=True)
     }
+
+
+def read_saved(method: Method, saved_groups: Sequence[Group]) -> list[Group]:
+    """A state dict's groups, which must be from `method`'s algorithm, with all their options."""
+    for number, saved in enumerate(saved_groups):
+        check_algorithm(method, saved.get("algorithm", "another optimizer"), f"group {number}")
+    return [group_format.unpacked(type(method), saved) for saved in saved_groups]
+
+
+def loaded_group(method: Method, saved: Group) -> Group:
+    """The live group that a checked, saved one gives. Its fixed options have the effect of ours."""
+    group = defaults(method) | saved | method.fixed_options()
+    group |= {"state_device": method.state_device, "log_metrics": method.log_metrics}
+    # The run that was saved took no notice of other optimizers' options.
+    return without(group, *foreign.ignored(type(method), group))
 
 
 def check_saved(
@@ -147,21 +142,13 @@ def check_saved(
     check_grouping(
         methods,
         slots,
-        {
-            name: saved
-            for saved in saved_groups
-            for name in saved.get("param_names", ())
-            if saved.get("algorithm") == type(methods[0]).__name__
-        },
+        {name: saved for saved in saved_groups for name in saved.get("param_names", ())},
     )
     sizes, saved_sizes = ([len(group["params"]) for group in of] for of in (groups, saved_groups))
     if sizes != saved_sizes:
         raise CheckpointError(
             f"the checkpoint's groups have {saved_sizes} parameters, but ours have {sizes}"
         )
-    for number, (method, saved) in enumerate(zip(methods, saved_groups, strict=True)):
-        check_algorithm(method, saved.get("algorithm", "another optimizer"), f"group {number}")
-        check_version(saved.get("format_version"), FORMAT_VERSION)
     for key in ("name", "param_names"):
         names, saved_names = _names(groups, key), _names(saved_groups, key)
         shared = set(names) & set(saved_names)
@@ -175,7 +162,7 @@ def check_saved(
 
 def saved_options(method: Method, saved: Group) -> dict[str, Any]:
     """The options that may change between steps are not compared, but loaded."""
-    fixed = fixed_options(method)
+    fixed = method.fixed_options()
     changeable = {name: value for name, value in method.values().items() if name not in fixed}
     return read_method(
         type(method), changeable | {n: saved[n] for n in fixed if n in saved}

@@ -12,6 +12,7 @@ from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed.model import DistributedModel
 from shampoo_ref.adapters.torch.distributed.tensors import is_sharded
 from shampoo_ref.adapters.torch.exposed import StateView
+from shampoo_ref.adapters.torch.group_format import LiveGroup
 from shampoo_ref.adapters.torch.store import Store, has_many_processes
 from shampoo_ref.algorithms.declarations import POSITIVE, specialize, without
 from shampoo_ref.algorithms.method import Method
@@ -69,7 +70,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         foreign.refuse_ignored(self.method_class, param_group)
         foreign.refuse_typos(self.method_class, param_group)
-        method = groups.read_method(self.method_class, self.defaults | param_group)
+        method = groups.read_method(self.method_class, self.defaults | param_group.copy())
         super().add_param_group(param_group)
         # `torch.load` refuses NumPy scalars.
         for name, value in method.values().items():
@@ -193,18 +194,9 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         loaded: dict[Any, Any] = {}
 
         def take_state(_: Any, hooked: dict[str, Any]) -> dict[str, Any]:
-            loaded.update(saving.read_state_dict(self._current(), self.param_groups, hooked))
-            saved_groups = [  # The options that shape the state have the same effect as ours.
-                self.defaults
-                | without(group, _EMPTY)
-                | groups.fixed_options(method)
-                | {name: getattr(method, name) for name in ("state_device", "log_metrics")}
-                for group, method in zip(hooked["param_groups"], self._store.methods, strict=True)
-            ]
-            for group in saved_groups:  # The run that was saved took no notice of these.
-                for name in foreign.ignored(self.method_class, group):
-                    del group[name]
-            return {"param_groups": saved_groups, "state": {}}
+            saved_groups, state = saving.read_state_dict(self._current(), self.param_groups, hooked)
+            loaded.update(state)
+            return {"param_groups": [without(group, _EMPTY) for group in saved_groups], "state": {}}
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -230,6 +222,11 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         self.state = state["state"]
 
     def _current(self, strict: bool = False) -> Store:
+        for number, group in enumerate(self.param_groups):
+            if isinstance(group, LiveGroup):
+                group.follow_given()
+            else:
+                self.param_groups[number] = LiveGroup(self.method_class, group)
         self._store.follow(self.param_groups, strict)
         return self._store
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shampoo_ref.adapters.torch import groups
+from shampoo_ref.adapters.torch import group_format, groups
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed import tensors
 from shampoo_ref.adapters.torch.exposed import flatten, saved_shape, take_entries, unflatten
@@ -21,7 +21,7 @@ def gather_state_dict(
     """Put every block's state in place of this process's, sharded only if the parameter is."""
     state = state_dict["state"]
     state_dict["param_groups"] = list(
-        map(groups.for_saving, store.methods, state_dict["param_groups"])
+        map(group_format.packed, store.methods, state_dict["param_groups"])
     )
     for key, param in groups.by_key(param_groups, state_dict["param_groups"]).items():
         if param in store.divisions.by_param and "step" in state.get(key, {}):
@@ -34,11 +34,11 @@ def gather_state_dict(
 
 def read_state_dict(
     store: Store, param_groups: Sequence[groups.Group], state_dict: Mapping[str, Any]
-) -> dict[Any, Any]:
-    """A checked copy of this process's part of the saved state, on each parameter's device."""
+) -> tuple[list[groups.Group], dict[Any, Any]]:
+    """The groups, and a checked copy of this process's part of the state, on its devices."""
     if missing := {"param_groups", "state"} - state_dict.keys():
         raise CheckpointError(f"this is not an optimizer's state dict: it lacks {min(missing)!r}")
-    saved_groups = state_dict["param_groups"]
+    saved_groups = groups.read_saved(store.methods[0], state_dict["param_groups"])
     groups.check_saved(param_groups, store.methods, list(store.slots.values()), saved_groups)
     options = list(map(groups.saved_options, store.methods, saved_groups))
     loaded = dict(state_dict["state"])
@@ -62,7 +62,7 @@ def read_state_dict(
         if (whole := adopt(method, slot, saved)) is not None:
             device = store.device_of(param)
             loaded[param] = others | flatten(slot, take_share(BACKEND, slot, whole, device), device)
-    return loaded
+    return list(map(groups.loaded_group, store.methods, saved_groups)), loaded
 
 
 def checkpoint(store: Store, skipped_steps: int) -> Checkpoint:

@@ -71,6 +71,11 @@ class Declaration(NamedTuple):
     def recorded_default(self) -> Any:
         return self.unset if self.default is None else self.default
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the option shapes the state, and so cannot change during a run."""
+        return self.saved and not self.traceable
+
 
 def option(
     default: T,
@@ -159,6 +164,10 @@ class Options:
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.declarations()}
+
+    def fixed_options(self) -> dict[str, Any]:
+        declarations = self.declarations()
+        return {name: x for name, x in self.values().items() if declarations[name].is_fixed}
 
     def settings(self) -> dict[str, Any]:
         """The options that a checkpoint records."""

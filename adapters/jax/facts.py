@@ -1,0 +1,185 @@
+"""What a state was made for. The facts are tree structure, so they can be checked under `jit`.
+
+Orbax loads a file only into the same structure, so no release may add a fact to a state that an
+earlier one could make. That is why an option at its default is not among them.
+"""
+
+import functools
+import importlib.util
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+
+from shampoo_ref.adapters.jax.state import ShampooState, stacks_of
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend import Tree
+from shampoo_ref.runtime.checkpoint import CheckpointError, as_json, recorded_options
+from shampoo_ref.runtime.layout import Slot
+
+FORMAT_VERSION = 1
+
+# A file may have these where we do not. The second release spelled out Muon's default.
+_HARMLESS = {"with metrics=True", "coefficients=[3.4445, -4.775, 2.0315]"}
+
+# The stacks follow the order of the tree, which a file that is read with no target has lost. To
+# say what it was without a new fact, these facts hold {} in place of None. Orbax takes either.
+_MARKS = {
+    "by text": {"format"},
+    "by number": {"algorithm"},
+    "by fields": {"format", "algorithm"},  # Or in any other way that the names do not show.
+}
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Facts(dict[str, Any]):
+    """Its keys are the facts, such as "eps=0.001". `names` lists the leaves in the tree's order."""
+
+    def __init__(self, facts: Mapping[str, Any], names: tuple[str, ...]) -> None:
+        super().__init__(facts)
+        self.names = names
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        facts = tuple(sorted(self))
+        children = [(jax.tree_util.DictKey(fact), self[fact]) for fact in facts]
+        return children, (facts, self.names)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        facts, names = static
+        return cls(dict(zip(facts, children, strict=True)), names)
+
+
+def describe(methods: Sequence[Method], slots: tuple[Slot, ...]) -> Facts:
+    own, declared = recorded_options(methods[0]), methods[0].declarations()
+    facts: dict[str, Any] = {"format": FORMAT_VERSION, "algorithm": type(methods[0]).__name__}
+    facts |= {n: x for n, x in own.items() if x != as_json(declared[n].recorded_default)}
+    for number, method in enumerate(methods):
+        options = recorded_options(method).items()
+        facts |= {f"group{number} {n}": value for n, value in options if value != own[n]}
+    for slot in slots:
+        facts[f"parameter {slot.name}"] = slot.tiling.shape
+        if slot.group:
+            facts[f"group of {slot.name}"] = slot.group
+        if methods[slot.group].log_metrics:
+            facts["with metrics"] = True
+        if slot.narrow:
+            facts[f"dtype of {slot.name}"] = slot.narrow
+    marks = _MARKS[_order_of(slots)]
+    spelled: dict[str, Any] = {
+        f"{name}={value}": {} if name in marks else None for name, value in facts.items()
+    }
+    return Facts(spelled, tuple(slot.name for slot in slots))
+
+
+def has_carry(state: ShampooState) -> bool:
+    return any(fact.startswith("dtype of ") for fact in state.made_for)
+
+
+def check_made_for(state: ShampooState, methods: Sequence[Method], slots: tuple[Slot, ...]) -> None:
+    found, expected = state.made_for, describe(methods, slots)
+    if found.keys() != expected.keys():
+        had, has = _difference(found, expected), _difference(expected, found)
+    elif isinstance(found, Facts) and not _has_order(slots, found.names):
+        had, has = "leaves in one order", "them in another"
+    else:
+        return
+    raise ValueError(
+        f"the state was made for [{had}], but this step has [{has}]. The transformation's "
+        "restore(state, params) converts a state that still fits"
+    )
+
+
+def in_saved_order(facts: Mapping[str, Any], slots: tuple[Slot, ...], params: Tree) -> list[Slot]:
+    """The slots, which are in the order of `params`, as the saved stacks hold them."""
+    if isinstance(facts, Facts):
+        places = {name: place for place, name in enumerate(facts.names)}
+        return sorted(slots, key=lambda slot: places[slot.name])
+    order = _saved_order(facts)
+    if order in _SORTS:
+        return sorted(slots, key=lambda slot: _SORTS[order](slot.name))
+    # Only `params` can tell, and only if it is the model's own tree.
+    is_resorted = order == "by fields" and _order_of(slots) != order
+    nodes = jax.tree.leaves(params, is_leaf=_has_numbers_as_text)
+    has_numbers_as_text = any(map(_has_numbers_as_text, nodes))
+    if is_resorted or (has_numbers_as_text and not _is_sorted(slots, _by_number)):
+        raise CheckpointError(
+            "the saved state does not say in which order it holds the parameters, and a tree that "
+            'is read with no target has lost that order: "10" sorts before "2", and fields sort by '
+            "name. Pass the model's own parameters. If its keys really are strings of digits, pass "
+            "those as an OrderedDict, with the keys sorted as strings"
+        )
+    return list(slots)
+
+
+def _by_text(name: str) -> Any:
+    return name.split(".")
+
+
+def _by_number(name: str) -> Any:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in name.split(".")]
+
+
+_SORTS = {"by text": _by_text, "by number": _by_number}
+
+
+@functools.lru_cache(maxsize=64)
+def _order_of(slots: tuple[Slot, ...]) -> str:
+    for order, key in _SORTS.items():
+        if _is_sorted(slots, key):
+            return order
+    return "by fields"
+
+
+def _saved_order(facts: Mapping[str, Any]) -> str | None:
+    """None for a file of the first two releases."""
+    marked = {fact.partition("=")[0] for fact, value in facts.items() if value is not None}
+    return next((order for order, marks in _MARKS.items() if marks == marked), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _has_order(slots: tuple[Slot, ...], names: tuple[str, ...]) -> bool:
+    places = {name: place for place, name in enumerate(names)}
+    return _is_sorted(slots, places.get)
+
+
+def _is_sorted(slots: tuple[Slot, ...], key: Callable[[str], Any]) -> bool:
+    """Order matters only among the parameters that share a stack."""
+    for stack in stacks_of(slots):
+        names = [slots[piece.member].name for piece in stack.pieces]
+        if names != sorted(names, key=key):
+            return False
+    return True
+
+
+def _has_numbers_as_text(node: Any) -> bool:
+    """Whether its keys would sort in another order if they were integers, as they may have been."""
+    if not isinstance(node, Mapping) or isinstance(node, OrderedDict):
+        return False
+    digits = [key for key in node if isinstance(key, str) and key.isdecimal()]
+    return sorted(digits) != sorted(digits, key=int)
+
+
+def _difference(facts: Iterable[str], others: Iterable[str]) -> str:
+    return "; ".join(sorted(set(facts) - set(others))[:4]) or "nothing else"
+
+
+def _check_flax_file(ours: Facts, saved: Mapping[str, Any]) -> Facts:
+    """For a plain dict, Flax would pass over the facts that only the file has."""
+    if saved.keys() - _HARMLESS - ours.keys() or ours.keys() - saved.keys():
+        had, has = _difference(saved.keys() - _HARMLESS, ours), _difference(ours, saved)
+    elif _saved_order(saved) not in (None, _saved_order(ours)):
+        had, has = f"leaves sorted {_saved_order(saved)}", f"them sorted {_saved_order(ours)}"
+    else:
+        return ours
+    raise CheckpointError(
+        f"the state was saved for [{had}], but this one has [{has}]. If it still fits, the "
+        "transformation's restore(flax.serialization.msgpack_restore(data), params) converts it"
+    )
+
+
+if importlib.util.find_spec("flax"):
+    from flax import serialization
+
+    serialization.register_serialization_state(Facts, dict, _check_flax_file)
