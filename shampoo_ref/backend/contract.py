@@ -143,6 +143,13 @@ class Contract:
         """The nearest numbers that `dtype` holds, in the array's own dtype."""
         return self.xp.astype(self.xp.astype(array, getattr(self.xp, dtype)), array.dtype)
 
+    def divide(self, stack: Array, scales: Array) -> Array:
+        """Each block over its own scale, even if the stack is itself a quotient.
+
+        A compiler must not make a/b/c into a/(b·c), where a tiny b·c would underflow.
+        """
+        return stack / scales
+
     def is_dense(self, array: Any) -> bool:
         """Whether `array` is an ordinary array of this backend."""
         return (

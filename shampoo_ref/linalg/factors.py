@@ -56,7 +56,7 @@ def block_norms(backend: Backend, stack: Array) -> Array:
     xp = backend.xp
     peak = xp.max(xp.abs(stack), axis=tuple(range(1, stack.ndim)), keepdims=True)
     peak = peak + xp.finfo(stack.dtype).smallest_normal
-    return xp.reshape(peak, (-1,)) * backend.norms(stack / peak)
+    return xp.reshape(peak, (-1,)) * backend.norms(backend.divide(stack, peak))
 
 
 def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:
@@ -70,7 +70,7 @@ def rescale(backend: Backend, stack: Array, norms: Array, wanted: Array) -> Arra
         return scale_blocks(backend, stack, wanted / norms)
     xp, each = backend.xp, (stack.shape[0],) + (1,) * (stack.ndim - 1)
     # In two passes, since the ratio of the norms can overflow.
-    unit = stack / xp.reshape(norms + xp.astype(norms == 0, norms.dtype), each)
+    unit = backend.divide(stack, xp.reshape(norms + xp.astype(norms == 0, norms.dtype), each))
     return scale_blocks(backend, unit, wanted)
 
 

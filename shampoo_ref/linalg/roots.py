@@ -47,4 +47,4 @@ def normalize(backend: Backend, factors: Array, floor: Array) -> tuple[Array, Ar
     scale = xp.max(xp.linalg.diagonal(factors), axis=1, keepdims=True) + floor
     # XLA divides by way of the reciprocal, and flushes a subnormal one to zero.
     scale = xp.minimum(scale, xp.full_like(scale, 1 / float(xp.finfo(scale.dtype).smallest_normal)))
-    return factors / scale[:, :, None], scale
+    return backend.divide(factors, scale[:, :, None]), scale

@@ -121,6 +121,35 @@ def test_odd_shapes_give_the_exact_update(interface, algorithm, shape):
     assert_exact(run, algorithm, gradients)
 
 
+ONE_ENTRY = {"scalar": (), "matrix": (1, 1), "cut": (2, 2, 1)}
+RESTING = {
+    "AdamWShampoo": dict(sr.ALGOPERF) | {"refresh_every": 2, "start_step": 2, "merge": 1},
+    "Shampoo": {"graft": "adagrad", "refresh_every": 2},
+    "Muon": {"merge": "first"},
+}
+
+
+def test_under_jit_blocks_of_one_entry_take_every_step(algorithm):
+    """XLA rewrites the divisions of such blocks alone, since nothing is broadcast in them."""
+    options = RESTING.get(algorithm, {}) | {"block_size": 1}
+    zeros = {name: np.zeros(shape) for name, shape in ONE_ENTRY.items()}
+    run = JaxJit(algorithm, zeros, lr=1.0, **options)
+    start = run.params, run.state
+    for sizes in ([0, 0, 0], [0, 0, 1, 0, -1], [1e20, 0, 1e20], [0, 1e-140, 0]):
+        run.params, run.state = start
+        gradients = [{name: zero + size for name, zero in zeros.items()} for size in sizes]
+        run.step(*gradients)
+        assert run.state.count == len(sizes)
+        assert_exact(run, algorithm, gradients, **options)
+
+
+def test_under_jit_a_zero_factor_of_one_entry_takes_the_least_eps():
+    zeros = {"scalar": np.zeros((), np.float32)}
+    options = {"state_dtype": "float32", "eps": 2e-38, "bias_correction": True}
+    run = JaxJit("AdamWShampoo", zeros, **options).step(zeros)
+    assert (run.state.count, run.values()["scalar"]) == (1, 0)
+
+
 def test_an_empty_parameter_is_left_alone(interface, algorithm):
     empty = {"empty": np.zeros((0, 8))}
     run = interface(algorithm, ZEROS | empty, lr=1.0).step(*(g | empty for g in GRADIENTS))
