@@ -10,7 +10,6 @@ from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime.run_stack import advance
 
 CARRY = "carry"
-_SPACING = {"bfloat16": (2.0**-7, 0.0), "float16": (2.0**-10, 2.0**-24)}  # Relative, and least.
 
 
 def no_carry(step: Step) -> Entries:
@@ -29,9 +28,9 @@ def advance_with_carry(
     if not narrow:
         return advance(method, step, state, None, always_refresh, store)
     xp, param, round_to = step.xp, step.param, step.backend.round_to
-    carry, (relative, least) = xp.astype(state[CARRY], step.dtype, copy=False), _SPACING[narrow]
+    carried = param + xp.astype(state[CARRY], step.dtype, copy=False)
     # A carry that rounding cannot explain is for a value that the user has since overwritten.
-    exact = xp.where(xp.abs(carry) <= relative * xp.abs(param) + least, param + carry, param)
+    exact = xp.where(round_to(carried, narrow) == param, carried, param)
     seen = dataclasses.replace(step, param=exact if method.needs_params else None)
     update, entries = advance(method, seen, without(state, CARRY), None, always_refresh, store)
 

@@ -102,3 +102,25 @@ def test_a_pruned_weight_does_not_get_its_old_carry():
     optimizer.param_groups[0]["lr"] = 0.0
     optimizer.step()
     assert not param.any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_reloaded_weights_stand_still_at_a_rate_of_zero(library, dtype):
+    start, reloaded, grad = (x["w"] for x in draw({"w": (16, 16)}, 3))
+    if library == "torch":
+        start, reloaded, grad = (
+            torch.tensor(x).to(getattr(torch, dtype)) for x in (start, reloaded, grad)
+        )
+        param = start.requires_grad_()
+        optimizer, param.grad = for_torch.Muon([param], lr=0.1), grad
+        optimizer.step()
+        param.data.copy_(reloaded)
+        optimizer.param_groups[0]["lr"] = 0.0
+        optimizer.step()
+        assert torch.equal(param, reloaded)
+    else:
+        start, reloaded, grad = (jnp.asarray(x, dtype) for x in (start, reloaded, grad))
+        tx = for_jax.muon(lambda count: jnp.where(count == 0, 0.1, 0.0))
+        _, state = tx.update(grad, tx.init(start), start)
+        assert not tx.update(grad, state, reloaded)[0].any()
