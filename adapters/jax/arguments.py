@@ -16,7 +16,7 @@ from shampoo_ref.algorithms.method import Method
 P = ParamSpec("P")
 
 _BY_LEAF = """
-    mask: Which leaves have weight decay, as in `optax.adamw`.
+    mask: Which leaves have weight decay, as in `optax.adamw`. It wins over `per_leaf`.
     per_leaf: Options that differ by leaf: a dict from name patterns to options, or a function
         from a leaf's dotted name and value to its options."""
 
@@ -75,10 +75,11 @@ def bind(
 def transformation(
     method_class: type[Method], given: dict[str, Any], *rules: Rule
 ) -> Transformation:
-    if (mask := given.pop("mask")) is not None:
-        rules += (groups.by_mask(mask),)
-    if (per_leaf := given.pop("per_leaf")) is not None:
+    per_leaf, mask = given.pop("per_leaf"), given.pop("mask")
+    if per_leaf is not None:
         rules += (groups.by_name(per_leaf),)
+    if mask is not None:  # Last, so that it wins.
+        rules += (groups.by_mask(mask),)
     return Transformation.create(Options(method_class, given, *rules))
 
 

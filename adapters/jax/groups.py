@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from shampoo_ref.adapters.jax.backend import BACKEND
-from shampoo_ref.adapters.jax.state import named_leaves
+from shampoo_ref.adapters.jax.state import dotted, leaves_by_path, named_leaves
 from shampoo_ref.algorithms.declarations import as_builtin, without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Tree
@@ -93,16 +93,15 @@ def by_mask(mask: Any) -> Rule:
     def rule(tree: Tree) -> dict[str, Settings]:
         is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
         given = mask(tree) if is_function else mask
-        is_one = jax.tree_util.treedef_is_leaf(jax.tree.structure(given))
-        flags = {"": given} if is_one else named_leaves(given)
+        flags = dict(leaves_by_path(given))
         found: dict[str, Settings] = {}
-        for name in arrays_of(tree):
-            parts = name.split(".")
-            prefixes = flags.keys() & {".".join(parts[:end]) for end in range(len(parts) + 1)}
-            if not prefixes:
-                raise ValueError(f"mask has no flag for parameter {name!r}")
-            if not flags[prefixes.pop()]:
-                found[name] = {"weight_decay": 0.0}
+        for path, leaf in leaves_by_path(tree):
+            # By paths, since the dotted name of one key can look like that of two.
+            prefixes = flags.keys() & {path[:end] for end in range(len(path) + 1)}
+            if not (prefixes or callable(leaf)):
+                raise ValueError(f"mask has no flag for parameter {dotted(path)!r}")
+            if prefixes and not flags[prefixes.pop()]:
+                found[dotted(path)] = {"weight_decay": 0.0}
         return found
 
     return rule

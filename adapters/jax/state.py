@@ -1,6 +1,7 @@
 """The state as a pytree: one stack for each shape of block."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,17 +23,27 @@ class ShampooState(NamedTuple):
     made_for: dict[str, Any]
 
 
-def named_leaves(tree: Tree) -> dict[str, Any]:
-    """The leaves by their dotted paths. A Flax box adds no name, as only some calls have it."""
-    named = {}
+def leaves_by_path(tree: Tree) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each leaf, after its keys. A Flax box adds no key, as only some calls have it."""
     for path, node in jax.tree.leaves_with_path(
         tree, is_leaf=lambda x: _is_flax_box(x) or _is_sparse(x)
     ):
+        keys = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
         for leaf in jax.tree.leaves(node, is_leaf=_is_sparse):
-            name = jax.tree_util.keystr(path, simple=True, separator=".") or "0"
-            if name in named:
-                raise ValueError(f"two parameters are both named {name!r}")
-            named[name] = leaf
+            yield keys, leaf
+
+
+def dotted(path: tuple[str, ...]) -> str:
+    return ".".join(path) or "0"
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    named = {}
+    for path, leaf in leaves_by_path(tree):
+        name = dotted(path)
+        if name in named:
+            raise ValueError(f"two parameters are both named {name!r}")
+        named[name] = leaf
     return named
 
 

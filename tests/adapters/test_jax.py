@@ -363,3 +363,14 @@ def test_a_derivative_is_refused_unless_it_stops_before_the_step():
     with pytest.raises(TypeError, match="cannot be differentiated"):
         jax.jit(jax.grad(total), static_argnums=1)(jnp.ones(1), lambda x: x)
     assert jax.grad(total)(jnp.ones(1), jax.lax.stop_gradient) == pytest.approx(-(0.05**0.5))
+
+
+@pytest.mark.parametrize("build", [adapter.muon, adapter.recommended])
+def test_the_mask_says_which_leaves_decay_whatever_else_sets_the_decay(build):
+    one = np.ones((1, 1), np.float32)
+    params = {"fc": one, "fc.bias": one, "a": {"b": {"c": one}, "d": one}, "a.b": one}
+    mask = {"fc": True, "fc.bias": False, "a": {"b": True, "d": False}, "a.b": False}
+    tx = build(1.0, mask=mask, per_leaf={"*": {"weight_decay": 0.5}})
+    updates, _ = tx.update(jax.tree.map(np.zeros_like, params), tx.init(params), params)
+    expected = {"fc": -0.5, "fc.bias": 0, "a": {"b": {"c": -0.5}, "d": 0}, "a.b": 0}
+    assert jax.tree.map(lambda update: update.item(), updates) == expected
