@@ -35,7 +35,7 @@ _UNSEEN = object()
 
 @functools.cache
 def later_defaults(method_class: type[Method]) -> dict[str, Any]:
-    """The options that the first release lacked, a variant's own among them, with their defaults."""
+    """The defaults of the options that the first release lacked, such as a variant's own."""
     first = _EVERY_CLASS.split()
     for base in method_class.__mro__:
         first += _FIRST_OPTIONS.get(base.__name__, "").split()
@@ -64,6 +64,7 @@ def packed(method: Method, group: Mapping[str, Any]) -> dict[str, Any]:
     """What `torch.load` and `unpacked` accept, whatever has been written into the group."""
     written = {name: _without_numpy(value) for name, value in group.items()}
     whole = method.values() | written | method.fixed_options()
+    whole["algorithm"] = type(method).__name__
     changed = {name: whole[name] for name in _changed(type(method), whole)}
     # A tuple is one value to a distributed checkpoint, which would look inside a dict.
     whole["format_version"] = (FORMAT_VERSION, changed)

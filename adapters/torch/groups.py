@@ -33,10 +33,23 @@ def read_method(method_class: type[Method], group: Mapping[str, Any]) -> Method:
     return method_class.create(**{name: value for name, value in group.items() if name in known})
 
 
+def refuse_ignored(method_class: type[Method], settings: Mapping[str, Any]) -> None:
+    """Other optimizers' options, and Dion's "algorithm", which is also a key of our own."""
+    foreign.refuse_ignored(method_class, settings)
+    name = method_class.__name__
+    if settings.get("algorithm", name) != name:
+        has_adamw = "diagonal" in method_class.declarations()
+        hint = " For AdamW's step, pass diagonal=True" if has_adamw else ""
+        raise TypeError(
+            f"{name} has no option 'algorithm', so {settings['algorithm']!r} would be ignored. "
+            f"Every group runs {name}.{hint}"
+        )
+
+
 def refresh_method(method: Method, group: Group, seen: Group) -> Method:
     """Follow what a scheduler has written into the group since it was `seen`, which is updated."""
     written = {name: x for name, x in group.items() if seen.get(name, _UNSEEN) is not x}
-    foreign.refuse_ignored(type(method), written)
+    refuse_ignored(type(method), written)
     changed = {
         n: x for n, x in written.items() if n in vars(method) and as_builtin(x) != vars(method)[n]
     }
@@ -120,13 +133,17 @@ def by_key(groups: Sequence[Group], saved_groups: Sequence[Group]) -> dict[Any, 
 def read_saved(method: Method, saved_groups: Sequence[Group]) -> list[Group]:
     """A state dict's groups, which must be from `method`'s algorithm, with all their options."""
     for number, saved in enumerate(saved_groups):
-        check_algorithm(method, saved.get("algorithm", "another optimizer"), f"group {number}")
+        algorithm = saved.get("algorithm") if "format_version" in saved else "another optimizer"
+        # The first two releases let a name such as "adamw" overwrite that of the class.
+        if "format_version" not in saved or not str(algorithm).islower():
+            check_algorithm(method, algorithm, f"group {number}")
     return [group_format.unpacked(type(method), saved) for saved in saved_groups]
 
 
 def loaded_group(method: Method, saved: Group) -> Group:
     """The live group that a checked, saved one gives. Its fixed options have the effect of ours."""
     group = defaults(method) | saved | method.fixed_options()
+    group["algorithm"] = type(method).__name__
     group |= {"state_device": method.state_device, "log_metrics": method.log_metrics}
     # The run that was saved took no notice of other optimizers' options.
     return without(group, *foreign.ignored(type(method), group))

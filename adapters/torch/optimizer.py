@@ -68,7 +68,7 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
         self._store.divisions.patience = seconds
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        foreign.refuse_ignored(self.method_class, param_group)
+        groups.refuse_ignored(self.method_class, param_group)
         foreign.refuse_typos(self.method_class, param_group)
         method = groups.read_method(self.method_class, self.defaults | param_group.copy())
         super().add_param_group(param_group)

@@ -151,10 +151,12 @@ class Store:
         self.divisions.by_param, self.divisions.compared = divided, False
 
     def _inherit(self, old: Tensor, slot: Slot, param: Tensor) -> dict[str, Any]:
-        """The state of a parameter that another has replaced, as accelerate does for FSDP2."""
+        """The state follows weights that are resharded, as by accelerate. A new layer has none."""
         flat, before = self._exposed.get(old, {}), self.slots[old]
-        if not flat.get("step", 0) or before.share == slot.share:
-            return flat if flat.get("step", 0) else {}
+        if not (flat.get("step", 0) and self.divisions.is_resharding(old, param)):
+            return {}
+        if before.share == slot.share:
+            return flat
         if before != before.whole():
             raise RuntimeError(
                 f"parameter {slot.name!r} was replaced by one that is divided in another way. Save "

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import io
 import os
@@ -434,6 +435,38 @@ def test_no_option_of_another_optimizer_is_ignored(algorithm):
     optimizer.step()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "adamw"},
+        {"use_fallback": True},
+        {"cautious_wd": True},
+        {"mu": 0.9},
+        {"adjust_lr": "rms_norm"},
+        {"flatten": False},
+        {"caution": True},
+    ],
+    ids=str,
+)
+def test_the_group_keys_of_timm_and_dion_are_refused(algorithm, settings):
+    optimizer_class, param = getattr(adapter, algorithm), nn.Parameter(torch.ones(2))
+    refusal = functools.partial(pytest.raises, TypeError, match=f"no option '{min(settings)}'")
+    with refusal():
+        optimizer_class([{"params": [param]} | settings])
+    free = {"lr_scale": 0.5, "lookahead_k": 6, "use_fallback": False, "step": 0, "tag": "mine"}
+    optimizer = optimizer_class([{"params": [param]} | free])
+    saved = optimizer.state_dict()
+    optimizer.param_groups[0].update(settings)
+    with refusal():
+        optimizer.step()
+    saved["param_groups"][0].update(settings)  # As an earlier release wrote it.
+    for state_dict in (optimizer.state_dict(), saved):
+        optimizer.load_state_dict(state_dict)
+        optimizer.step()
+        assert optimizer.param_groups[0]["algorithm"] == algorithm
+        assert optimizer.param_groups[0]["lr_scale"] == 0.5
+
+
 def twins():
     torch.manual_seed(0)
     models = nn.Linear(3, 2), nn.Linear(3, 2)
@@ -538,3 +571,14 @@ def test_a_threaded_step_after_the_main_thread_has_ended():
     environment = os.environ | {"OMP_NUM_THREADS": "2"}
     command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
     assert subprocess.check_output(command, env=environment, text=True) == "-2048\n"
+
+
+@pytest.mark.parametrize("is_new", [True, False], ids=["a copy", "the same memory"])
+def test_a_parameter_in_anothers_place_has_its_own_state(algorithm, is_new):
+    run = Torch(algorithm, START).step(*GRADIENTS[:2])
+    weights = run.params["w"].detach()
+    run.optimizer.param_groups[0]["params"][0] = nn.Parameter(
+        weights.clone() if is_new else weights
+    )
+    steps = {name: saved.steps for name, saved in run.checkpoint().parameters.items()}
+    assert steps == {"w": 0 if is_new else 2, "b": 2}

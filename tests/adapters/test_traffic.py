@@ -112,3 +112,39 @@ def test_accelerates_calls_for_fsdp2(two, steps_before):
     for held, values in two(each.as_accelerate_prepares_fsdp2, steps_before):
         assert held == (6 if steps_before else 0)
         assert_same(values, on_ranks.train(None, "AdamWShampoo"))
+
+
+@pytest.mark.parametrize("event", ["on_step_end", "on_step_begin"])
+def test_a_preempted_trainer_saves_the_whole_state(two, tmp_path, event):
+    unbroken = two(each.with_trainer, str(tmp_path / "unbroken"), None, "no")
+    two(each.with_trainer, str(tmp_path), None, "no", event)
+    np.testing.assert_equal(two(each.with_trainer, str(tmp_path), True, "no"), unbroken)
+
+
+def test_the_trainers_callback_asks_accelerate_whether_fsdp_is_on(two):
+    assert two(each.consolidate_under_fsdp, True) == ["", ""]
+    assert all("stays sharded" in error for error in two(each.consolidate_under_fsdp, False))
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, None), (None, 0), (0, 0), (0, 1), (0, None)])
+def test_a_new_layer_in_a_groups_place_starts_afresh(two, before, after):
+    assert two(each.replace_a_layer, before, after, False) == [0, 0]
+
+
+def test_only_resharded_weights_keep_their_state(two):
+    assert two(each.replace_a_layer, None, None, True) == [0, 0]
+    # M is θ(1−θ)G and the factors are β(1−β) times G's, so the step is √(0.95·0.05) long.
+    expected = pytest.approx([(0.95 * 0.05) ** 0.5] * 2)
+    assert two(each.replace_a_layer, None, 0, True) == expected
+
+
+def test_ranks_in_different_numbers_of_groups_meet_even_after_one_was_late():
+    with ranks(2) as fresh:
+        (errors, values), _ = fresh(each.with_a_late_rank)
+    assert ["within optimizer.patience" in error for error in errors] == [True] * 3
+    assert_same(values, on_ranks.train(None, "AdamWShampoo"))
+
+
+def test_a_mesh_on_part_of_the_world_forms_its_own_group(four):
+    for values in four(each.on_part_of_the_world):
+        np.testing.assert_allclose(values, -np.eye(2)[::-1], atol=1e-6)

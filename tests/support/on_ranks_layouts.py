@@ -1,6 +1,8 @@
 """What each rank runs in test_traffic.py: odd shards, traffic, mistakes, and trainers."""
 
 import os
+import signal
+import time
 from unittest import mock
 
 import torch
@@ -10,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -116,7 +119,7 @@ def _pretend_to_be_launched():
     os.environ.update(names, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
 
 
-def with_trainer(folder, resume, strategy):
+def with_trainer(folder, resume, strategy, preempted_in=None):
     import transformers as hf
 
     from shampoo_ref.adapters.torch.trainer import ConsolidateState
@@ -135,15 +138,97 @@ def with_trainer(folder, resume, strategy):
         use_cpu=True,
         ddp_backend="gloo",
         disable_tqdm=True,
+        enable_jit_checkpoint=bool(preempted_in),
     )
     optimizer = adapter.recommended(model, lr=0.01).distribute()
     callbacks = [ConsolidateState()]
     trainer = hf.Trainer(
         model, arguments, None, data, callbacks=callbacks, optimizers=(optimizer, None)
     )
+    optimizer.patience = 20
+    if preempted_in:
+        trainer.add_callback(_preemption(hf, preempted_in))
     trainer.train(resume_from_checkpoint=resume and f"{folder}/checkpoint-2")
     dist.barrier()
     return {name: param.detach().numpy() for name, param in model.named_parameters()}
+
+
+def _preemption(hf, event):
+    """A callback in which, after two steps, SIGTERM reaches rank 1 alone."""
+
+    def send(args, state, control, **given):
+        if state.global_step == 2 and dist.get_rank() == 1:
+            manager = signal.getsignal(signal.SIGTERM).__self__
+            manager.kill_wait = 0
+            signal.raise_signal(signal.SIGTERM)
+            while not manager.is_checkpoint_requested:
+                time.sleep(0.01)
+
+    callback = hf.TrainerCallback()
+    setattr(callback, event, send)
+    return callback
+
+
+def consolidate_under_fsdp(has_plugin):
+    """The error, where only accelerate's own configuration can have asked for FSDP."""
+    from accelerate import Accelerator
+
+    from shampoo_ref.adapters.torch.trainer import ConsolidateState
+
+    _pretend_to_be_launched()
+    optimizer = Job("fsdp").train(range(1)).optimizer
+    args, control = mock.Mock(fsdp=[], save_only_model=False), mock.Mock(should_save=True)
+    plugin = {"fsdp_plugin": object() if has_plugin else None}
+    with mock.patch.dict(vars(Accelerator(cpu=True).state), plugin):
+        return error_of(
+            lambda: ConsolidateState().on_step_end(args, None, control, optimizer=optimizer)
+        )
+
+
+def replace_a_layer(before, after, same_weights):
+    """How far the weights that take another's place move on a zero gradient."""
+
+    def placed(tensor, axis):
+        if axis is not None:
+            tensor = distribute_tensor(tensor, mesh(2), [Shard(axis)], src_data_rank=None)
+        return tensor
+
+    old = nn.Parameter(placed(seeded(0, (1, 4)), before))  # One rank has no rows.
+    optimizer = adapter.AdamWShampoo([old], lr=1.0)
+    old.grad = placed(seeded(1, (1, 4)), before)
+    optimizer.step()
+    weights = whole(old.detach()).clone() if same_weights else seeded(2, (1, 4))
+    new = nn.Parameter(placed(weights.clone(), after))
+    optimizer.param_groups[0]["params"][0] = new
+    new.grad = torch.zeros_like(new)
+    optimizer.step()
+    return float((whole(new.detach()) - weights).norm())
+
+
+def with_a_late_rank():
+    """Rank 0 is in more groups, and gives up on the first meeting twice. Then both go on."""
+    dist.new_group([0])
+    job, errors = Job("divided"), []
+    for step, tries in enumerate((2, 1)):
+        job.backward(step)
+        job.optimizer.patience = 0.2
+        if dist.get_rank() == 0:
+            errors += [error_of(job.optimizer.step) for _ in range(tries)]
+        dist.barrier()
+        job.optimizer.patience = 20
+        job.optimizer.step()
+    return errors, job.train(range(2, 5)).values()
+
+
+def on_part_of_the_world():
+    """A step on a mesh of two axes and two ranks, of which one is in more groups."""
+    dist.new_group([0])
+    grid = init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("stage", "data", "tensor"))
+    where = grid["data", "tensor"], [Shard(0), Shard(1)]
+    param = nn.Parameter(distribute_tensor(torch.zeros(2, 2), *where, src_data_rank=None))
+    param.grad = distribute_tensor(torch.eye(2).flip(0), *where, src_data_rank=None)
+    adapter.Shampoo([param], lr=1.0).step()
+    return whole(param.detach()).numpy()
 
 
 def as_accelerate_prepares_fsdp2(steps_before):

@@ -82,6 +82,18 @@ class Divisions:
         if self.by_param:
             self.meeting().open(call)
 
+    def is_resharding(self, old: Any, new: Any) -> bool:
+        """Whether `new` is `old`'s weights, laid out anew. All ranks give the same answer."""
+        if tensors.layout(old) == tensors.layout(new):  # Only the very same memory is no new layer.
+            return not tensors.is_sharded(new) and old.device == new.device and new.is_set_to(old)
+        teams = [Team.of_mesh(x.device_mesh).ranks for x in (old, new) if tensors.is_sharded(x)]
+        meeting = Meeting(teams, self.patience)
+        meeting.open("the optimizer with resharded parameters")
+        before, after = (tensors.whole(x.detach()) for x in (old, new))
+        # One rank's word is enough, since accelerate may have loaded the weights on that one only.
+        is_same = not before.is_meta and torch.equal(before.to(after), after)
+        return bool(meeting.maximum([is_same])[0])
+
     def assign(
         self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]
     ) -> dict[Tensor, Division]:

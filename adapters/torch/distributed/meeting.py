@@ -7,6 +7,8 @@ with some other collective, and hang or abort.
 import datetime
 import json
 import time
+import zlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch.distributed as dist
 
 PATIENCE = 120.0  # Seconds.
 _DURING_WORK = 24 * 3600.0  # Once all have come, one may take long over a large block.
+_POLL_INTERVAL = 0.02
 
 _CALLS = (
     "step",
@@ -24,6 +27,7 @@ _CALLS = (
     "consolidate_state_dict",
     "read",
     "metrics",
+    "the optimizer with resharded parameters",
 )
 _ADVICE = {
     "step": " So DDP.join() with uneven inputs cannot work.",
@@ -31,7 +35,9 @@ _ADVICE = {
     "call consolidate_state_dict(). Hugging Face's Trainer does so if its callbacks have "
     "ConsolidateState(), from shampoo_ref.adapters.torch.trainer.",
 }
+# Both by the default group and the team.
 _groups: dict[Any, Any] = {}
+_attempts: Counter[Any] = Counter()
 
 
 class Meeting:
@@ -75,7 +81,7 @@ class Meeting:
             longest = self.maximum([len(text)])[0]
             rows = torch.zeros(len(team), longest, dtype=torch.uint8, device="cpu")
             padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-            dist.all_gather(list(rows), padded, self._group(team))
+            self._group(team).allgather([list(rows)], [padded]).wait()
             known = {k: v for row in rows for k, v in json.loads(row.numpy().tobytes()).items()}
         return {int(rank): known[rank] for rank in sorted(known, key=int)}
 
@@ -88,12 +94,40 @@ class Meeting:
         return values
 
     def _group(self, team: tuple[int, ...]) -> Any:
-        if (key := (dist.group.WORLD, team)) not in _groups:
-            timeout = datetime.timedelta(seconds=self.patience)
-            _groups[key] = dist.new_group(
-                list(team), timeout, "gloo", use_local_synchronization=True
-            )
+        key = dist.group.WORLD, team
+        if key not in _groups:
+            _groups[key] = _connect(team, self.patience)
         return _groups[key]
+
+
+def _connect(team: tuple[int, ...], seconds: float) -> Any:
+    """A new Gloo group, once all of the team have come.
+
+    `dist.new_group` would name it by how many groups each rank has, which may differ. It would also
+    leave the address of a rank that has given up, for a late one to find.
+    """
+    world: Any = dist.group.WORLD
+    deadline = time.monotonic() + seconds
+    while True:  # A late rank passes through the attempts that the others have given up.
+        _attempts[world, team] += 1
+        name = f"shampoo_ref/{zlib.crc32(repr(team).encode())}/{_attempts[world, team]}"
+        store = dist.PrefixStore(name, world.get_group_store())
+        if _all_come(store, len(team), deadline):
+            timeout = datetime.timedelta(seconds=seconds)
+            return dist.ProcessGroupGloo(store, team.index(dist.get_rank()), len(team), timeout)
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"not all of the ranks {list(team)} came")
+
+
+def _all_come(store: Any, size: int, deadline: float) -> bool:
+    """The last rank to come, or the first to give up, decides for all."""
+    arrivals = store.add("arrivals", 1)
+    if arrivals > size:  # This attempt was an earlier job's, in the same store.
+        return False
+    while arrivals < size and time.monotonic() <= deadline and not store.check(["verdict"]):
+        time.sleep(_POLL_INTERVAL)
+    verdict = store.compare_set("verdict", "", "all came" if arrivals == size else "given up")
+    return bool(verdict == b"all came")
 
 
 def _advice(call: str) -> str:

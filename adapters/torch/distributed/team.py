@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from shampoo_ref.adapters.torch.distributed.meeting import PATIENCE, Meeting
+
 
 class Team(NamedTuple):
     """Processes by their global ranks. With none, this process is alone."""
@@ -66,4 +68,9 @@ class Team(NamedTuple):
 
 @functools.cache
 def _new_group(ranks: tuple[int, ...], world: Any) -> Any:
+    """Torch names it by how many groups each rank has, so those with fewer catch up first."""
+    count = len(dist.distributed_c10d._world.pg_names)
+    (most,) = Meeting([ranks], PATIENCE).maximum([count])
+    for _ in range(most - count):
+        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
     return dist.new_group(list(ranks), use_local_synchronization=True)

@@ -41,6 +41,11 @@ def placements(tensor: Any) -> tuple[Any, ...]:
     return tuple(tensor.placements)
 
 
+def layout(tensor: Any) -> Any:
+    """What a resharding changes."""
+    return (tensor.device_mesh, placements(tensor)) if is_sharded(tensor) else None
+
+
 def local(tensor: Any) -> Tensor:
     part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return part
