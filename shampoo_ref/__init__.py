@@ -1,4 +1,6 @@
-"""The golden reference for Shampoo optimizers: one exact core, on any Array API library."""
+"""The golden reference for Shampoo optimizers: one exact core, on the Array API."""
+
+import os
 
 from shampoo_ref import methods, variants
 from shampoo_ref.algorithms.presets import ALGOPERF
@@ -8,6 +10,10 @@ from shampoo_ref.runtime.guards import NonFiniteError
 from shampoo_ref.runtime.pure import Optimizer, from_method
 from shampoo_ref.runtime.run_stack import StageError
 from shampoo_ref.runtime.state import State
+
+# Without symlinks, as on Windows, Git writes the links to adapters/ and conformance/ as files.
+if os.path.isfile(os.path.join(__path__[0], "adapters")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 __version__ = "0.1.0.dev0"
 

@@ -4,8 +4,8 @@ Orbax loads a file only into the same structure, so no release may add a fact to
 earlier one could make. That is why an option at its default is not among them.
 """
 
+import contextlib
 import functools
-import importlib.util
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -40,10 +40,13 @@ class Facts(dict[str, Any]):
         super().__init__(facts)
         self.names = names
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+    def tree_flatten(self) -> tuple[list[Any], Any]:
         facts = tuple(sorted(self))
-        children = [(jax.tree_util.DictKey(fact), self[fact]) for fact in facts]
-        return children, (facts, self.names)
+        return [self[fact] for fact in facts], (facts, self.names)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        _, (facts, names) = self.tree_flatten()
+        return [(jax.tree_util.DictKey(fact), self[fact]) for fact in facts], (facts, names)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
@@ -179,7 +182,7 @@ def _check_flax_file(ours: Facts, saved: Mapping[str, Any]) -> Facts:
     )
 
 
-if importlib.util.find_spec("flax"):
+with contextlib.suppress(ImportError):  # Flax is optional.
     from flax import serialization
 
     serialization.register_serialization_state(Facts, dict, _check_flax_file)

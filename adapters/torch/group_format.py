@@ -5,14 +5,13 @@ flattened form for every key of the live groups. A new key would lock out all ol
 the first release's options always have keys, and later ones travel inside "format_version".
 """
 
-import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from shampoo_ref.algorithms.declarations import as_builtin, without
+from shampoo_ref.algorithms.declarations import as_builtin, is_sequence, without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime.checkpoint import CheckpointError, check_version
 
@@ -33,7 +32,6 @@ _FIRST_OPTIONS = {
 _UNSEEN = object()
 
 
-@functools.cache
 def later_defaults(method_class: type[Method]) -> dict[str, Any]:
     """The defaults of the options that the first release lacked, such as a variant's own."""
     first = _EVERY_CLASS.split()
@@ -64,6 +62,9 @@ def packed(method: Method, group: Mapping[str, Any]) -> dict[str, Any]:
     """What `torch.load` and `unpacked` accept, whatever has been written into the group."""
     written = {name: _without_numpy(value) for name, value in group.items()}
     whole = method.values() | written | method.fixed_options()
+    for name in method.declarations():
+        if is_sequence(whole[name]) and type(whole[name]) not in (list, tuple):
+            whole[name] = as_builtin(whole[name])
     whole["algorithm"] = type(method).__name__
     changed = {name: whole[name] for name in _changed(type(method), whole)}
     # A tuple is one value to a distributed checkpoint, which would look inside a dict.

@@ -152,7 +152,8 @@ class Store:
 
     def _inherit(self, old: Tensor, slot: Slot, param: Tensor) -> dict[str, Any]:
         """The state follows weights that are resharded, as by accelerate. A new layer has none."""
-        flat, before = self._exposed.get(old, {}), self.slots[old]
+        flat: dict[str, Any] = self._exposed.get(old, {})
+        before = self.slots[old]
         if not (flat.get("step", 0) and self.divisions.is_resharding(old, param)):
             return {}
         if before.share == slot.share:

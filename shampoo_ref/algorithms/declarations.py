@@ -104,7 +104,21 @@ def as_builtin(value: Any) -> Any:
     """`value` in Python's own types, which every backend promotes in the same way."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    return tuple(map(as_builtin, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(as_builtin, value)) if is_sequence(value) else value
+
+
+def is_sequence(value: Any) -> bool:
+    """Such as a list, or one of Hydra's."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _with_scalars(value: Any) -> Any:
+    """An array of one entry stands for that number, whatever its shape, as in Torch's AdamW."""
+    if is_sequence(value):
+        return tuple(map(_with_scalars, value))
+    if hasattr(value, "item") and math.prod(value.shape) == 1:
+        return value.item()
+    return as_builtin(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,10 +131,12 @@ class Options:
 
     @classmethod
     def checked(cls, name: str, value: Any) -> Any:
-        rule, value = cls.declarations()[name].rule, as_builtin(value)
-        if not rule.accepts(value):
-            raise ValueError(f"{name} must be {rule.allowed}; got {value!r}")
-        return value
+        rule = cls.declarations()[name].rule
+        for convert in (as_builtin, _with_scalars):
+            converted = convert(value)
+            if rule.accepts(converted):
+                return converted
+        raise ValueError(f"{name} must be {rule.allowed}; got {as_builtin(value)!r}")
 
     @classmethod
     @functools.cache

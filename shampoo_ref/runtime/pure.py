@@ -1,4 +1,4 @@
-"""The pure interface: `init` and `step` on any Array API arrays."""
+"""The pure interface: `init` and `step` on the arrays of an Array API library."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ import array_api_compat
 from shampoo_ref.algorithms.declarations import publish
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Backend, Tree
+from shampoo_ref.backend.requirements import require_array_api
 from shampoo_ref.runtime import capacity, guards, metrics, reading
 from shampoo_ref.runtime.checkpoint import Checkpoint, capture
 from shampoo_ref.runtime.fork import Fork, fork
@@ -40,7 +41,7 @@ class Optimizer:
 
     def init(self, params: Tree) -> State:
         arrays = named_leaves(params)
-        return start(_backend_of(arrays), self.method, arrays, in_place=False)
+        return start(_checked_backend_of(arrays), self.method, arrays, in_place=False)
 
     def step(self, params: Tree, grads: Tree, state: State) -> tuple[Tree, State]:
         """The next parameters and state. A parameter whose gradient is None stands still."""
@@ -78,7 +79,7 @@ class Optimizer:
     def restore(self, saved: Checkpoint, params: Tree, strict: bool = True) -> Any:
         """The state. Without `strict`, it forks another run, and gives the report too."""
         arrays = named_leaves(params)
-        backend, slots = _backend_of(arrays), slots_of(self.method, arrays)
+        backend, slots = _checked_backend_of(arrays), slots_of(self.method, arrays)
         if not strict:
             saved, report = fork([self.method], slots, saved)
             return self.restore(saved, params), report
@@ -123,6 +124,13 @@ def start(backend: Backend, method: Method, arrays: Mapping[str, Array], in_plac
     devices = state_devices(backend, [method], state.slots, arrays.values())
     restack(state, backend, [method], dict(enumerate(devices)))
     return state
+
+
+def _checked_backend_of(arrays: Mapping[str, Array]) -> Backend:
+    """For a new state. Each step then has no need to check the library again."""
+    backend = _backend_of(arrays)
+    require_array_api(backend.xp, next(iter(arrays.values())))
+    return backend
 
 
 def _backend_of(arrays: Mapping[str, Array]) -> Backend:

@@ -127,3 +127,31 @@ def test_a_shard_inside_shard_map_is_refused():
     np.testing.assert_allclose(run(average=True), -np.eye(2), atol=1e-9)
     with pytest.raises(TypeError, match=r"'0' varies over the mesh axes \['x'\]"):
         run(average=False)
+
+
+def test_linens_shardings_leave_the_state_sharded_if_they_leave_it_out():
+    """The lines of docs/distributed.md."""
+    import flax.linen as nn
+    from flax.training.train_state import TrainState
+
+    mesh, tx = mesh_of(4), adapter.muon(0.1, block_size=4)
+    kernel_init = nn.with_partitioning(nn.initializers.normal(1.0), (None, "x"))
+    model = nn.Dense(12, use_bias=False, kernel_init=kernel_init, param_dtype=float)
+
+    def create():
+        params = model.init(jax.random.key(0), np.ones((1, 12)))["params"]
+        return TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+
+    def step(state):
+        return state.apply_gradients(grads=state.params)
+
+    with jax.set_mesh(mesh):
+        shardings = nn.get_sharding(jax.eval_shape(create), mesh).replace(opt_state=None)
+        first = jax.jit(create, out_shardings=shardings)()
+        second = jax.jit(step, in_shardings=(shardings,), out_shardings=shardings)(first)
+    for state in (first, second):
+        shards = state.opt_state.stacks["4x4"]["momentum"].addressable_shards
+        assert [len(shard.data) for shard in shards] == [3] * 4  # Nine blocks, padded to twelve.
+    start = {"w": np.asarray(first.params["kernel"].value)}
+    expected = NumPy("Muon", start, lr=0.1, block_size=4).step(start).values()["w"]
+    assert relative_error(np.asarray(second.params["kernel"].value), expected) < 1e-10

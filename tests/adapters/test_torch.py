@@ -1,5 +1,6 @@
 """Torch's own conventions, with the real library. The guide is NumPy's run."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -582,3 +583,12 @@ def test_a_parameter_in_anothers_place_has_its_own_state(algorithm, is_new):
     )
     steps = {name: saved.steps for name, saved in run.checkpoint().parameters.items()}
     assert steps == {"w": 0 if is_new else 2, "b": 2}
+
+
+def test_a_group_may_be_given_any_sequence_and_an_lr_of_one_entry():
+    lr = torch.tensor([0.5])
+    run, guide = Torch("SOAP", START, lr=lr), Torch("SOAP", START, lr=0.25, betas=(0.5, 0.75))
+    run.optimizer.param_groups[0]["betas"] = collections.UserList([0.5, 0.75])
+    lr.fill_(0.25)
+    run.step(*GRADIENTS[:2]).optimizer.load_state_dict(through_a_file(run.optimizer.state_dict()))
+    np.testing.assert_equal(run.step(GRADIENTS[2]).values(), guide.step(*GRADIENTS[:3]).values())

@@ -5,6 +5,7 @@ import importlib.util
 import numpy as np
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from shampoo_ref.adapters.torch import AdamWShampoo
 from shampoo_ref.conformance.ports.ranks import ranks
@@ -148,3 +149,13 @@ def test_ranks_in_different_numbers_of_groups_meet_even_after_one_was_late():
 def test_a_mesh_on_part_of_the_world_forms_its_own_group(four):
     for values in four(each.on_part_of_the_world):
         np.testing.assert_allclose(values, -np.eye(2)[::-1], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_sharded_checkpoint_that_was_read_whole_loads_by_name(two, tmp_path):
+    two(on_ranks.save, "fsdp", tmp_path / "sharded")
+    dcp_to_torch_save(tmp_path / "sharded", tmp_path / "whole.pt")
+    expected = on_ranks.Job(None, graft="adam").train(range(6)).values()
+    for layout in ("fsdp", "divided"):
+        for values in two(on_ranks.resume_by_name, layout, tmp_path / "whole.pt"):
+            assert_same(values, expected)

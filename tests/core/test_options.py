@@ -1,13 +1,14 @@
 import inspect
 import math
 import pydoc
+from collections import UserList
 
 import numpy as np
 import pytest
 
 import shampoo_ref as sr
 from shampoo_ref.adapters import jax, numpy, torch
-from tests.support.interfaces import NumPy, draw, function_name
+from tests.support.interfaces import Core, NumPy, draw, function_name
 
 PARAMS = {"w": np.zeros((3, 2))}
 
@@ -87,3 +88,19 @@ def test_only_options_that_do_not_shape_the_state_can_be_replaced():
         sr.shampoo().replace(block_size=4)
     with pytest.raises(ValueError, match="lr must be"):
         NumPy("Shampoo", PARAMS).optimizer.lr = -1
+
+
+def test_any_sequence_and_any_array_of_one_entry_will_do(interface):
+    plain = {"lr": 0.25, "betas": (0.5, 0.75), "batch_axes": (0,), "block_size": ((2, 1), None)}
+    (grads,) = draw({"w": (2, 3, 2)})
+    expected = interface("Muon", grads, **plain).step(grads)
+    wrapped = {
+        "lr": expected.array(np.array([0.25])) if interface is not Core else np.array([[0.25]]),
+        "betas": UserList([np.array([0.5]), 0.75]),
+        "batch_axes": np.array([0]),
+        "block_size": UserList([range(2, 0, -1), None]),
+    }
+    found = interface("Muon", grads, **wrapped).step(grads)
+    np.testing.assert_allclose(found.values()["w"], expected.values()["w"], rtol=1e-14)
+    with pytest.raises(ValueError, match=r"lr must be.*\(0.25, 0.5\)"):
+        interface("Muon", grads, lr=np.array([0.25, 0.5]))

@@ -3,8 +3,11 @@
 import collections
 import copy
 import os
+import re
 import subprocess
 import sys
+import types
+from pathlib import Path
 
 import array_api_strict as strict
 import numpy as np
@@ -16,6 +19,7 @@ import shampoo_ref as sr
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.numpy import Shampoo
 from shampoo_ref.adapters.torch.backend import TorchBackend
+from shampoo_ref.backend.requirements import require_array_api
 from tests.support.interfaces import Core, contents, draw, function_name, supported
 
 TRAINING = {"block_size": 4, "refresh_every": 3, "graft": "adam", "weight_decay": 0.1}
@@ -201,3 +205,34 @@ def test_importing_an_adapter_changes_nothing_that_its_library_does_not(name):
         f"before = look(); import shampoo_ref.adapters.{name}; assert look() == before"
     )
     subprocess.check_call([sys.executable, "-c", script], env={"PATH": os.environ["PATH"]})
+
+
+@pytest.mark.parametrize("lacking", ["linalg.eigh", "take_along_axis", "array.mT"])
+def test_a_library_that_lacks_part_of_the_standard_is_refused_by_name(lacking):
+    library = types.ModuleType("partial")
+    vars(library).update({name: getattr(np, name) for name in dir(np) if name != "__name__"})
+    library.linalg = types.SimpleNamespace(**vars(np.linalg))
+
+    class Array:
+        shape, dtype, device, mT = (2, 2), np.dtype(float), "cpu", None
+
+        def __array_namespace__(self, api_version=None):
+            return library
+
+    owner, _, name = lacking.rpartition(".")
+    delattr({"linalg": library.linalg, "": library, "array": Array}[owner], name)
+    opt, like = sr.shampoo(), np.zeros((2, 2))
+    with pytest.raises(TypeError, match=f"partial lacks .*: {lacking}. Convert"):
+        opt.init(Array())
+    with pytest.raises(TypeError, match=lacking):
+        opt.restore(opt.checkpoint(opt.init(like), like), Array())
+
+
+def test_the_requirements_cover_all_that_the_core_calls():
+    core, called = Path(sr.__file__).parent, set()
+    for folder in ("algorithms", "backend", "linalg", "runtime"):
+        for path in (core / folder).rglob("*.py"):
+            called |= set(re.findall(r"\bxp\.((?:linalg\.)?\w+)", path.read_text("utf-8")))
+    with pytest.raises(TypeError) as refusal:
+        require_array_api(types.ModuleType("empty"), np.zeros(1))
+    assert called - set(re.findall(r"\w+(?:\.\w+)?", str(refusal.value))) == {"__name__", "linalg"}

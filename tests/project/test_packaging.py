@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import venv
 import zipfile
@@ -75,6 +76,23 @@ def test_check_passes_from_a_wheel_and_from_a_git_url(checkout, wheel, tmp_path)
         assert "shampoo_ref" in installed
         assert not installed & {"adapters", "conformance", "torch", "jax"}
         call(pip, "uninstall", "--yes", "shampoo-ref", cwd=tmp_path)
+
+
+def test_a_checkout_without_symlinks_imports_from_its_own_root(checkout, tmp_path):
+    """There, Python finds the checkout before any installed copy."""
+    call("git", "clone", "-c", "core.symlinks=false", checkout, tmp_path, cwd=checkout)
+    assert (tmp_path / "shampoo_ref" / "adapters").is_file()
+    program = f"""
+import sys
+sys.path.append({sysconfig.get_path("purelib")!r})
+from shampoo_ref.adapters import numpy
+from shampoo_ref.conformance import cli
+print(numpy.__file__)
+print(cli.__file__)
+"""
+    # -S leaves out an editable install's own finder, which knows where the folders are.
+    found = call(sys.executable, "-E", "-S", "-c", program, cwd=tmp_path).splitlines()
+    assert [Path(path).relative_to(tmp_path).parts[0] for path in found] == list(SOURCES[1:])
 
 
 def test_the_sdists_tests_run(checkout, wheel, tmp_path):

@@ -9,7 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -101,6 +106,13 @@ def resume(layout, folder):
     set_state_dict(
         job.model, job.optimizer, model_state_dict=model, optim_state_dict=saved["optimizer"]
     )
+    return job.train(range(3, 6)).values()
+
+
+def resume_by_name(layout, path):
+    job, saved = Job(layout, graft="adam"), torch.load(path, weights_only=True)
+    set_model_state_dict(job.model, saved["model"], options=StateDictOptions(full_state_dict=True))
+    adapter.load_by_name(job.model, job.optimizer, saved["optimizer"])
     return job.train(range(3, 6)).values()
 
 

@@ -111,7 +111,7 @@ def _connect(team: tuple[int, ...], seconds: float) -> Any:
     while True:  # A late rank passes through the attempts that the others have given up.
         _attempts[world, team] += 1
         name = f"shampoo_ref/{zlib.crc32(repr(team).encode())}/{_attempts[world, team]}"
-        store = dist.PrefixStore(name, world.get_group_store())
+        store = dist.PrefixStore(name, world.get_group_store())  # type: ignore[attr-defined]
         if _all_come(store, len(team), deadline):
             timeout = datetime.timedelta(seconds=seconds)
             return dist.ProcessGroupGloo(store, team.index(dist.get_rank()), len(team), timeout)
