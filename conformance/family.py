@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import ModuleType
 
 from shampoo_ref.conformance import families
@@ -15,6 +15,8 @@ from shampoo_ref.conformance.generation.drafts import Draft
 from shampoo_ref.conformance.model import Case
 from shampoo_ref.conformance.oracle.run import Oracle
 from shampoo_ref.conformance.ports.plain import PlainPort
+
+_COMPOSITE = {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,10 +41,14 @@ def family_names() -> list[str]:
 
 
 def family_of(case: Case) -> str:
-    """The family whose plain port can answer this case."""
-    if case.options.keys() & {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}:
+    return family_for(case.algorithm, case.options)
+
+
+def family_for(algorithm: str, options: Collection[str]) -> str:
+    """The family whose plain port has this algorithm with these options."""
+    if _COMPOSITE.intersection(options):
         return "composite"
-    return _by_algorithm()[case.algorithm]
+    return _by_algorithm()[algorithm]
 
 
 @functools.cache
@@ -52,6 +58,7 @@ def _by_algorithm() -> dict[str, str]:
     return {algorithm: name for name in names for algorithm in load_family(name).plain.algorithms}
 
 
+@functools.cache
 def load_family(name: str) -> Family:
     family: Family = importlib.import_module(f"{families.__name__}.{name}").FAMILY
     return family

@@ -7,7 +7,9 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-FORMAT_VERSION: Final = 2  # Version 1 has no `parameters`, `conventions` or bfloat16.
+# Version 2 adds `parameters`, `conventions` and bfloat16. Version 3 adds `like`, and conventions
+# that are neither flags nor numbers.
+FORMAT_VERSION: Final = 3
 
 Tier = Literal["primitive", "step", "trajectory"]
 Profile = Literal["float64", "mixed", "float32", "bfloat16"]
@@ -22,8 +24,9 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 PARAM_DTYPE: dict[Profile, str] = dict.fromkeys(ALL_PROFILES, "float32") | {"float64": "float64"}
 STATE_DTYPE: dict[Profile, str] = PARAM_DTYPE | {"mixed": "float64"}
 
-Option = bool | int | float | str | list[int | float | list[int | float] | None]
-Conventions = dict[str, bool | float]
+Option = bool | int | float | str | list[int | float | list[int | float] | None] | None
+Conventions = dict[str, bool | int | float | str | dict[str, Option]]
+Precision = Literal["float32", "float16", "bfloat16"]
 Floats = NDArray[Any]
 # For each step, its quantities by name.
 Outputs = list[dict[str, Floats]]
@@ -119,13 +122,37 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.param.numpy(dtype)
 
 
+class Reach(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What fresh probes have confirmed: these shapes, for up to this many steps."""
+
+    shapes: list[tuple[int, ...]] = []
+    steps: int = 0
+    tolerance: float = 0.0
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What an optimizer computes at one choice of its settings.
+
+    `precision` is the narrowest dtype in its step. `reach` is empty if it was not confirmed.
+    """
+
+    version: Literal[1] = 1
+    algorithm: str
+    options: dict[str, Option] = {}
+    conventions: Conventions = {}
+    mistakes: list[str] = []
+    precision: Precision = "float32"
+    reach: Reach = Reach()
+
+
 class Vector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A case, and the oracle's outputs for each of its steps.
 
     An output passes if ‖output − expected‖_F ≤ tolerance·‖expected‖_F. The case belongs to the
     profiles in `tolerances`: float64 (parameters and state), mixed (float32 parameters, float64
     state), float32 (both) and bfloat16 (float32, with Muon's iteration in bfloat16). `rules` lists
-    the rules that affect the outputs, and `conventions` those that they follow.
+    the rules that affect the outputs, and `conventions` those that they follow. The outputs of a
+    vector with `like` are those of that description, whatever a port claims or declares.
     """
 
     case: Case
@@ -134,12 +161,13 @@ class Vector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tolerances: dict[Profile, float]
     expected: list[dict[str, Array]]
     conventions: Conventions = {}
+    like: Description | None = None
 
 
 class VectorFile(msgspec.Struct, frozen=True, kw_only=True):
     """One family's vectors."""
 
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     family: str
     credit: str
     vectors: list[Vector]

@@ -8,8 +8,8 @@ from shampoo_ref.conformance.checking.compare import expected_outputs, worst_err
 from shampoo_ref.conformance.checking.results import Coverage
 from shampoo_ref.conformance.checking.suspects import Cause, answer, without
 from shampoo_ref.conformance.checking.trial import Trial
+from shampoo_ref.conformance.conventions import require_valid
 from shampoo_ref.conformance.generation.levels import UNGENERATED, only_refuses, words_of
-from shampoo_ref.conformance.oracle.conventions import CONVENTIONS
 from shampoo_ref.conformance.port import PER_AXIS, Capabilities, PortError, claim_for
 from shampoo_ref.conformance.ports.backends.base import METHODS, PRIMITIVES
 
@@ -26,8 +26,10 @@ def refuse_unknown(claims: Capabilities) -> None:
             _require("option", name, [*declared, PER_AXIS, "axis", "keep", "weight", "exponent"])
             if has_value and name in declared and not _is_number(value):
                 _require("value", claim, [f"{name}={word}" for word in words_of(declared[name])])
-    for name in claims.conventions:
-        _require("convention", name, CONVENTIONS)
+    try:
+        require_valid(claims.conventions)
+    except ValueError as error:
+        raise PortError(f"it claims {error}") from None
 
 
 def coverage(claims: Capabilities, trials: Sequence[Trial]) -> tuple[list[Coverage], list[str]]:

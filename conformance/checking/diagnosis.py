@@ -210,8 +210,6 @@ def _has_a_part(evidence: _Evidence, suspect: Suspect, cause: Cause, trial: Tria
 
 def _are_compatible(one: Cause, other: Cause, causes: list[Cause]) -> bool:
     """The order matters only for wrong ports that replace the same method."""
-    if (one.port and other.conventions) or (other.port and one.conventions):
-        return False
     if one.name == other.name or dict(one.conventions).keys() & dict(other.conventions).keys():
         return False
     shared = vars(one.port).keys() & vars(other.port).keys() if one.port and other.port else set()

@@ -9,12 +9,10 @@ import numpy as np
 
 from shampoo_ref.conformance.checking.compare import conforming, worst_error
 from shampoo_ref.conformance.checking.trial import Trial
+from shampoo_ref.conformance.conventions import CONVENTIONS, concerning, meaning, port_with
 from shampoo_ref.conformance.family import family_of, load_family
 from shampoo_ref.conformance.generation.levels import UNGENERATED, words_of
-from shampoo_ref.conformance.model import Case, Conventions, Outputs
-from shampoo_ref.conformance.oracle.conventions import CONVENTIONS, concerning
-from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate
-from shampoo_ref.conformance.oracle.float64.run import can_run, run
+from shampoo_ref.conformance.model import Case, Outputs
 from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS
 from shampoo_ref.conformance.ports.plain import PlainPort
@@ -31,7 +29,7 @@ class Cause(NamedTuple):
     name: str
     wording: str
     port: type[PlainPort] | None = None
-    conventions: tuple[tuple[str, bool | float], ...] = ()
+    conventions: tuple[tuple[str, Any], ...] = ()
     options: Callable[[Options], Options] | None = None
     outputs: Callable[[Any], Any] | None = None
 
@@ -40,14 +38,15 @@ def known_causes(trials: Sequence[Trial], claims: Capabilities) -> list[Cause]:
     """For trials of one algorithm. The more specific come first."""
     cases = [trial.vector.case for trial in trials]
     causes = [
-        Cause(port.__name__, " ".join((port.__doc__ or "").split()), port)
+        Cause(port.__name__, meaning(port), port)
         for port in load_family(family_of(cases[0])).mistakes
     ]
     undeclared = [
         (name, value)
         for name, convention in CONVENTIONS.items()
         for value in convention.usual
-        if claims.conventions.get(name) != value and any(map(convention.concerns, cases))
+        if claims.conventions.get(name) != value
+        if any(concerning({name: value}, case) for case in cases)
     ]
     causes += [_undeclared(each) for each in undeclared]
     if (summed := ("summed_momentum", True)) in undeclared:  # Alone, it changes nothing.
@@ -94,19 +93,12 @@ def answer(causes: Sequence[Cause], trial: Trial, claims: Capabilities) -> Outpu
         if cause.options and "betas" in case.schedule:
             raise LookupError
         case = with_options(case, cause.options) if cause.options else case
-    ports = tuple(cause.port for cause in causes if cause.port)
-    added = concerning(dict(each for cause in causes for each in cause.conventions), case)
-    conventions: Conventions = trial.vector.conventions | added
-    by_oracle = bool(conventions) and not ports and can_run(case)
-    if (added or not trial.is_plain) and not by_oracle:
-        raise LookupError
+    ports = [cause.port for cause in causes if cause.port]
+    added = {name: value for cause in causes for name, value in cause.conventions}
+    conventions = concerning(claims.conventions | added, case)
+    plain = load_family(family_of(trial.vector.case)).plain
     try:
-        with np.errstate(all="ignore"):
-            if by_oracle:
-                found = run(Accurate(profile, conventions, claims.rules), case)
-            else:
-                plain = load_family(family_of(trial.vector.case)).plain
-                found = _combined(ports or (plain,))().answer(case, profile)
+        found = port_with(plain, conventions, ports).answer(case, profile)
         for change in (cause.outputs for cause in causes if cause.outputs):
             found = [{name: change(array) for name, array in step.items()} for step in found]
         return conforming(found, trial.outputs or [], 1)
@@ -135,11 +127,11 @@ def without(algorithm: str, name: str) -> Callable[[Options], Options]:
     return change
 
 
-def _undeclared(*conventions: tuple[str, bool | float]) -> Cause:
+def _undeclared(*conventions: tuple[str, Any]) -> Cause:
     declared = dict(conventions)
     declaration = msgspec.json.format(msgspec.json.encode(declared).decode(), indent=0)
     wording = (
-        f"{', and '.join(CONVENTIONS[name].meaning for name in declared)}. That is a convention: "
+        f"{', and '.join(meaning(CONVENTIONS[name]) for name in declared)}. That is a convention: "
         f'if you mean it, put {declaration[1:-1]} in the port\'s "conventions".'
     )
     return Cause("+".join(declared), wording, conventions=conventions)
@@ -166,8 +158,3 @@ def _set(name: str, value: Any, options: Options) -> Options:
 
 def _flip(name: str, default: bool, options: Options) -> Options:
     return options | {name: not options.get(name, default)}
-
-
-@functools.cache
-def _combined(ports: tuple[type[PlainPort], ...]) -> type[PlainPort]:
-    return type("Combined", ports, {})

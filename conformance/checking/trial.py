@@ -8,10 +8,8 @@ from shampoo_ref.conformance.checking.compare import (
     conforming,
     errors,
     expected_outputs,
-    worst_error,
 )
 from shampoo_ref.conformance.checking.results import Result
-from shampoo_ref.conformance.family import family_of, load_family
 from shampoo_ref.conformance.generation.suite import under_conventions
 from shampoo_ref.conformance.model import Outputs, Profile, Vector
 from shampoo_ref.conformance.port import NotCovered, Port, PortError, PortStopped
@@ -52,18 +50,6 @@ class Trial:
     @property
     def is_small(self) -> bool:
         return self.size <= _SMALL_SIZE and len(self.vector.expected) <= _SMALL_STEPS
-
-    @functools.cached_property
-    def is_plain(self) -> bool:
-        """Whether the port's conventions leave this case's outputs as they are."""
-        if not self.vector.conventions:
-            return True
-        found = (
-            load_family(family_of(self.vector.case))
-            .plain()
-            .answer(self.vector.case, self.result.profile)
-        )
-        return worst_error(found, expected_outputs(self.vector)) <= self.result.tolerance / 4
 
 
 def try_case(port: Port, vector: Vector, profile: Profile) -> Trial:

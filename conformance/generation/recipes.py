@@ -9,12 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from shampoo_ref.conformance.conventions import concerning
 from shampoo_ref.conformance.generation.drafts import single
 from shampoo_ref.conformance.generation.tolerances import ceiling, float64_tolerance
 from shampoo_ref.conformance.model import Array, Case, Floats, Option, Parameter, Profile, Vector
-from shampoo_ref.conformance.oracle.conventions import concerning
-from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate, IllPosed
-from shampoo_ref.conformance.oracle.float64.run import run
+from shampoo_ref.conformance.oracle.float64 import Float64Oracle, IllPosed
 from shampoo_ref.conformance.port import Capabilities
 
 # The tolerances of large and long cases take minutes to derive, so `regenerate` stores them here.
@@ -92,15 +91,15 @@ def vector_of(recipe: Recipe, claims: Capabilities) -> Vector | None:
     found = stored[recipe.id] if recipe.id in stored and not conventions else fit(recipe, claims)
     if found is None:
         return None
-    case, ar = recipe.case(found[0]), Accurate(recipe.profile, conventions, claims.rules)
+    case, oracle = recipe.case(found[0]), Float64Oracle(recipe.profile, conventions, claims.rules)
     try:
-        expected = run(ar, case)
+        expected = oracle.expected(case)
     except IllPosed:  # It was not when its tolerance was derived, under other rules.
         return None
     return Vector(
         case=case,
         about=recipe.about(),
-        rules=sorted(ar.rules),
+        rules=sorted(oracle.rules),
         tolerances={recipe.profile: found[1]},
         expected=[{name: Array.of(array) for name, array in step.items()} for step in expected],
         conventions=conventions,
@@ -109,8 +108,9 @@ def vector_of(recipe: Recipe, claims: Capabilities) -> Vector | None:
 
 def fit(recipe: Recipe, claims: Capabilities) -> Fit:
     for attempt in range(_ATTEMPTS):
-        ar = Accurate(recipe.profile, claims.conventions, claims.rules)
-        if (tolerance := float64_tolerance(ar, recipe.case(attempt))) <= ceiling(recipe.profile):
+        oracle = Float64Oracle(recipe.profile, claims.conventions, claims.rules)
+        tolerance = float64_tolerance(oracle, recipe.case(attempt))
+        if tolerance <= ceiling(recipe.profile):
             return attempt, tolerance
     return None
 

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from shampoo_ref.conformance.conventions import concerning
 from shampoo_ref.conformance.generation.design import recipes
 from shampoo_ref.conformance.generation.recipes import Recipe, vector_of
 from shampoo_ref.conformance.generation.tolerances import ceiling, float64_tolerance
 from shampoo_ref.conformance.model import ALL_PROFILES, RULES, Array, Profile, Vector
-from shampoo_ref.conformance.oracle.conventions import concerning
-from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate
-from shampoo_ref.conformance.oracle.float64.run import can_run, run
+from shampoo_ref.conformance.oracle.float64 import Float64Oracle, can_run
 from shampoo_ref.conformance.port import Capabilities, NotCovered
 from shampoo_ref.conformance.ports.backends.base import METHODS
 from shampoo_ref.conformance.vectors import load_vectors
@@ -56,16 +55,17 @@ def generated(claims: Capabilities, seed: int = 0) -> Iterator[Vector]:
 def under_conventions(vector: Vector, profile: Profile, claims: Capabilities) -> Vector:
     """With the outputs and the tolerance that the port's conventions give it."""
     conventions = concerning(claims.conventions, vector.case)
-    if conventions == vector.conventions:
+    if vector.like or conventions == vector.conventions:
         return vector
     if not can_run(vector.case):
         raise NotCovered(f"convention {min(conventions | vector.conventions)} in this kind of case")
-    ar = Accurate(profile, conventions, claims.rules)
-    if (tolerance := float64_tolerance(ar, vector.case)) > ceiling(profile):
+    oracle = Float64Oracle(profile, conventions, claims.rules)
+    if (tolerance := float64_tolerance(oracle, vector.case)) > ceiling(profile):
         raise NotCovered("a case that its conventions make ill-conditioned")
-    if lacking := [rule for rule in sorted(ar.rules) if not claims.has_rule(rule)]:
+    if lacking := [rule for rule in sorted(oracle.rules) if not claims.has_rule(rule)]:
         raise NotCovered(lacking[0])
-    expected = [{name: Array.of(x) for name, x in step.items()} for step in run(ar, vector.case)]
+    outputs = oracle.expected(vector.case)
+    expected = [{name: Array.of(x) for name, x in step.items()} for step in outputs]
     return msgspec.structs.replace(
         vector, expected=expected, tolerances={profile: tolerance}, conventions=conventions
     )

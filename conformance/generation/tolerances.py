@@ -7,8 +7,7 @@ import numpy as np
 from shampoo_ref.conformance.checking.compare import worst_error
 from shampoo_ref.conformance.model import PARAM_DTYPE, Case, Outputs, Profile
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Perturbed
-from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate, IllPosed, PerturbedGram
-from shampoo_ref.conformance.oracle.float64.run import run as run_float64
+from shampoo_ref.conformance.oracle.float64 import Float64Oracle, IllPosed
 from shampoo_ref.conformance.oracle.run import Oracle, run
 
 SAMPLES = 8
@@ -33,16 +32,16 @@ def tolerance(oracle: Oracle, case: Case, expected: Outputs, profile: Profile) -
     return _round_up(MARGIN * max(float(np.finfo(PARAM_DTYPE[profile]).eps), *responses))
 
 
-def float64_tolerance(ar: Accurate, case: Case) -> float:
+def float64_tolerance(oracle: Float64Oracle, case: Case) -> float:
     """The same rule through the float64 oracle. It stops once the case is beyond its ceiling."""
-    worst = float(np.finfo(PARAM_DTYPE[ar.profile]).eps)
-    margin = BFLOAT16_MARGIN if ar.profile == "bfloat16" else MARGIN
+    worst = float(np.finfo(PARAM_DTYPE[oracle.profile]).eps)
+    margin = BFLOAT16_MARGIN if oracle.profile == "bfloat16" else MARGIN
     try:
         with np.errstate(all="ignore"):
-            expected = run_float64(ar, case)
+            expected = oracle.expected(case)
             for seed in range(SAMPLES):
-                error = worst_error(run_float64(PerturbedGram(ar, seed), case), expected)
-                if not margin * error <= ceiling(ar.profile):
+                error = worst_error(oracle.perturbed(case, seed), expected)
+                if not margin * error <= ceiling(oracle.profile):
                     return math.inf
                 worst = max(worst, error)
     except (IllPosed, np.linalg.LinAlgError):

@@ -1,9 +1,13 @@
-"""The base of each family's plain NumPy port. A wrong port overrides one small method."""
+"""The base of each family's plain NumPy port.
+
+A mistake, a convention and an arithmetic each override a few of its small methods, so they combine.
+"""
 
 import abc
+import dataclasses
 import itertools
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,6 +18,7 @@ from shampoo_ref.conformance.model import (
     STATE_DTYPE,
     TIERS,
     Case,
+    Conventions,
     Floats,
     Outputs,
     Profile,
@@ -21,6 +26,22 @@ from shampoo_ref.conformance.model import (
 from shampoo_ref.conformance.port import Capabilities, Port
 
 Shape = tuple[int, ...]
+
+
+class Block(NamedTuple):
+    """`index` says where its entries lie in the flattened parameter."""
+
+    index: Floats
+    state: dict[str, Floats]
+    shape: Shape
+
+
+@dataclasses.dataclass
+class Run:
+    """One parameter's blocks, and the number of steps that it has taken."""
+
+    blocks: list[Block]
+    steps: int
 
 
 class PlainPort(Port):
@@ -34,11 +55,15 @@ class PlainPort(Port):
     options: dict[str, Any]
     dtype: np.dtype[Any]
     k: int
+    block: Block
     state: dict[str, Floats]
 
+    def __init__(self) -> None:
+        self.conventions: Conventions = {}
+
     @abc.abstractmethod
-    def step(self, param: Floats, grad: Floats) -> Floats:
-        """Advance `self.state`, and return the block's update. All are in `self.dtype`."""
+    def direction(self, grad: Floats) -> Floats:
+        """Advance `self.state`, and return the block's U. Both are in `self.dtype`."""
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -51,13 +76,20 @@ class PlainPort(Port):
         )
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
-        self.algorithm, self.options = case.algorithm, dict(case.options)
-        self.dtype = self.state_dtype(profile)
+        self.prepare(case.algorithm, case.options, profile)
         with np.errstate(all="ignore"):
             if case.tier == "primitive":
                 operands = {name: array.numpy(self.dtype) for name, array in case.operands.items()}
                 return [{"result": getattr(self, case.algorithm)(**operands, **self.options)}]
-            return self._train(case, PARAM_DTYPE[profile])
+            return self._train(case, self.param_dtype(profile))
+
+    def prepare(self, algorithm: str, options: dict[str, Any], profile: Profile) -> None:
+        self.algorithm, self.dtype = algorithm, self.state_dtype(profile)
+        self.options = self.read(options)
+
+    def read(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options as this port takes them."""
+        return dict(options)
 
     def _train(self, case: Case, dtype: str) -> Outputs:
         tracks = case.tracks()
@@ -69,33 +101,76 @@ class PlainPort(Port):
             if grad and "on_nonfinite" in case.options and not np.isfinite(grad.numpy()).all()
         }
         for track in tracks:
-            self.options, self.k, shape = (
-                case.options | track.options,
-                case.steps_taken,
-                track.param.shape,
-            )
+            self.options = self.read(case.options | track.options)
             param = track.param.numpy(dtype).ravel()
             given = {name: array.numpy(self.dtype) for name, array in case.state.items()}
-            blocks = [
-                (index, self.first_state(given, param[index])) for index in self.places(shape)
-            ]
+            run = Run(self.cut(track.param.shape, given), case.steps_taken)
             for at, gradient in enumerate(track.gradients):
-                before = param.astype(float)
+                moved = np.zeros(param.shape)
                 self.follow(case.scheduled(at))
                 if gradient and at not in skipped:
-                    self.k, grad = self.k + 1, gradient.numpy(self.dtype).reshape(param.shape)
-                    for index, self.state in blocks:
-                        param[index] += self.step(param[index].astype(self.dtype), grad[index])
-                outputs[at][track.name] = (param - before).reshape(shape)
+                    grad = gradient.numpy(self.dtype).reshape(param.shape)
+                    moved = self.move(param, self.advance(run, param.astype(self.dtype), grad))
+                outputs[at][track.name] = moved.reshape(track.param.shape)
         return [outputs[0] | self.state] if case.tier == "step" else outputs
+
+    def move(self, param: Floats, update: Floats) -> Floats:
+        """Add the update to the parameter, and return how far that has moved."""
+        before = param.astype(float)
+        param += update
+        return np.asarray(param - before)
+
+    def advance(self, run: Run, param: Floats, grad: Floats) -> Floats:
+        """The update of one step. The three arrays are flat."""
+        run.steps += 1
+        update = np.zeros_like(grad)
+        for block in run.blocks:
+            self.k, self.block, self.state = run.steps, block, block.state
+            update[block.index] = self.step(param[block.index], grad[block.index])
+        return update
+
+    def step(self, param: Floats, grad: Floats) -> Floats:
+        return self.update(param, self.direction(grad))
+
+    def update(self, param: Floats, direction: Floats) -> Floats:
+        return -self.lr * (direction + self.weight_decay * param)
 
     def first_state(self, given: dict[str, Floats], block: Floats) -> dict[str, Floats]:
         return dict(given)
 
     def follow(self, scheduled: dict[str, Any]) -> None:
-        self.options.update(scheduled)
+        self.options.update(self.read(scheduled))
+
+    # Options
+
+    @property
+    def lr(self) -> float:
+        return float(self.options.get("lr", 1e-3))
+
+    @property
+    def weight_decay(self) -> float:
+        return float(self.options.get("weight_decay", 0))
+
+    @property
+    def eps(self) -> float:
+        default = 1e-8 if self.algorithm in ("soap", "muon") else 1e-12
+        return float(self.options.get("eps", default))
+
+    def betas(self) -> tuple[float, float]:
+        theta, beta = self.options.get("betas", (0.95, 0.95))
+        return theta, beta
 
     # Shapes
+
+    def cut(self, shape: Shape, given: dict[str, Floats]) -> list[Block]:
+        return [
+            Block(index, self.first_state(given, index), index.shape)
+            for index in self.places(shape)
+        ]
+
+    def length(self, array: Floats, axis: int) -> int:
+        """The length of an axis, wherever the step depends on it."""
+        return int(array.shape[axis])
 
     def places(self, shape: Shape) -> list[Floats]:
         """For each block, where its entries lie in the flattened parameter."""
@@ -147,6 +222,13 @@ class PlainPort(Port):
     def state_dtype(self, profile: Profile) -> np.dtype[Any]:
         return np.dtype(STATE_DTYPE[profile])
 
+    def param_dtype(self, profile: Profile) -> str:
+        return PARAM_DTYPE[profile]
+
+    def stored(self, value: Any) -> Any:
+        """A result as the state holds it."""
+        return value
+
     @property
     def u(self) -> float:
         return float(np.finfo(self.dtype).eps)
@@ -159,19 +241,19 @@ class PlainPort(Port):
         return np.linalg.eigh(matrix)
 
     def norm(self, array: Floats) -> float:
-        return math.hypot(*array.ravel().tolist())
+        return frobenius(array)
 
     # Primitives
 
     def unfold(self, tensor: Floats, axis: int) -> Floats:
-        return np.moveaxis(tensor, axis, 0).reshape(tensor.shape[axis], -1)
+        return _to_front(tensor, axis).reshape(tensor.shape[axis], -1)
 
     def gram_update(
         self, factor: Floats, gradient: Floats, axis: int, keep: float, weight: float
     ) -> Floats:
         rows = self.unfold(gradient, axis)
-        gram = self.matmul(rows, rows.T)
-        return keep * factor + weight * (gram if factor.ndim == 2 else gram.diagonal())
+        gram = self.matmul(rows, rows.T) if factor.ndim == 2 else np.sum(rows**2, axis=1)
+        return np.asarray(self.stored(keep * factor + weight * gram))
 
     def ridge(self, factor: Floats, eps: float) -> float:
         return max(eps, max(4 * self.u, 2.0**-42) * self.norm(factor))
@@ -181,7 +263,8 @@ class PlainPort(Port):
         return powers
 
     def raised_eps(self, factor: Floats, eps: float) -> float:
-        return float(max(eps, self.options.get("relative_ridge", 0) * self.norm(factor)))
+        share = self.options.get("relative_ridge", 0)
+        return float(max(eps, share * self.norm(factor))) if share else eps
 
     def inverse_root(self, factor: Floats, exponent: float, eps: float) -> Floats:
         if factor.ndim == 1:
@@ -191,10 +274,48 @@ class PlainPort(Port):
         return self.matmul(vectors * powers, vectors.T)
 
     def mode_product(self, tensor: Floats, matrix: Floats, axis: int) -> Floats:
-        moved = np.moveaxis(tensor, axis, 0)
+        moved = tensor.swapaxes(0, axis)
         rows = moved.reshape(len(moved), -1)
         rows = self.matmul(matrix, rows) if matrix.ndim == 2 else matrix[:, None] * rows
-        return np.moveaxis(rows.reshape(moved.shape), 0, axis)
+        return rows.reshape(moved.shape).swapaxes(0, axis)
+
+    def multiply(self, tensor: Floats, matrices: dict[int, Floats]) -> Floats:
+        for axis, matrix in matrices.items():
+            tensor = self.mode_product(tensor, matrix, axis)
+        return tensor
+
+    # Averages
+
+    def accumulated(self, name: str, new: Floats, keep: float, weight: float) -> Floats:
+        self.state[name] = self.stored(keep * self.state.get(name, 0) + weight * new)
+        return self.state[name]
+
+    def correction(self, decay: float, steps: int) -> float:
+        return float(1 - self.stored(decay**steps))
+
+    def signal(self, grad: Floats) -> Floats:
+        momentum = self.stored(self.blend(self.state.get("momentum", 0), grad))
+        self.state["momentum"] = momentum
+        signal = self.look_ahead(momentum, grad) if self.uses_nesterov() else momentum
+        return np.asarray(signal / self.signal_correction())
+
+    def blend(self, momentum: Any, grad: Floats) -> Floats:
+        theta = self.betas()[0]
+        return np.asarray(theta * momentum + (1 - theta) * grad)
+
+    def look_ahead(self, momentum: Floats, grad: Floats) -> Floats:
+        return self.blend(momentum, grad)
+
+    def uses_nesterov(self) -> bool:
+        return bool(self.options.get("nesterov"))
+
+    def corrects_signal(self) -> bool:
+        return bool(self.options.get("bias_correction") or self.options.get("diagonal"))
+
+    def signal_correction(self) -> float:
+        if not self.corrects_signal():
+            return 1
+        return self.correction(self.betas()[0], self.k + int(self.uses_nesterov()))
 
     # Grafting
 
@@ -202,30 +323,44 @@ class PlainPort(Port):
         return self.with_norm(direction, self.norm(grafted))
 
     def graft_beta(self) -> float:
-        return float(self.options.get("graft_beta", self.options.get("betas", [0.999])[-1]))
+        default = 0.999 if self.algorithm == "shampoo" else self.options.get("betas", [0.95])[-1]
+        return float(self.options.get("graft_beta", default))
+
+    def graft_eps(self) -> float:
+        return float(self.options.get("graft_eps", 1e-8))
 
     def grafted(self, method: str, grad: Floats, signal: Floats) -> Floats:
         signal = float(self.options.get("graft_gain", 1)) * signal
         if method == "sgd":
             return signal
         keep, weight = (1, 1) if method == "adagrad" else (self.graft_beta(), 1 - self.graft_beta())
-        squares = self.state["squares"] = keep * self.state.get("squares", 0) + weight * grad**2
+        squares = self.accumulated("squares", grad**2, keep, weight)
         corrected = squares / self.squares_correction(method)
-        return signal / self.denominator(corrected, self.options.get("graft_eps", 1e-8))
+        return signal / self.denominator(corrected, self.graft_eps())
 
     def squares_correction(self, method: str) -> float:
-        return 1 - self.graft_beta() ** self.k if method == "adam" else 1
+        return self.correction(self.graft_beta(), self.k) if method == "adam" else 1
 
     def denominator(self, squares: Floats, eps: float) -> Floats:
         return np.asarray(np.sqrt(squares) + eps)
 
     # Stale roots
 
+    def interval(self, step: int) -> int:
+        """The F that holds at this step."""
+        every = self.options.get("refresh_every", 10 if self.algorithm == "soap" else 1)
+        if isinstance(every, int):
+            return every
+        return int([interval for start, interval in every if start <= step][-1])
+
+    def has_stale_roots(self) -> bool:
+        return bool(self.options.get("refresh_every", 1) != 1)
+
     def refreshes(self) -> bool:
-        every, start = self.options.get("refresh_every", 1), self.options.get("start_step")
-        if start:
-            return bool(self.k == start or (self.k > start and self.k % every == 0))
-        return bool(self.k <= every or self.k % every == 0)
+        is_multiple = self.k % self.interval(self.k) == 0
+        if start := self.options.get("start_step"):
+            return bool(self.k == start or (self.k > start and is_multiple))
+        return self.k <= self.interval(1) or is_multiple
 
     def has_started(self) -> bool:
         return bool(self.k >= self.options.get("start_step", 1))
@@ -253,3 +388,18 @@ class PlainPort(Port):
 
     def with_norm(self, direction: Floats, norm: float) -> Floats:
         return direction * (norm / (self.norm(direction) or 1))
+
+
+def frobenius(array: Floats) -> float:
+    """The norm, without overflow or underflow."""
+    wide = array.astype(float, copy=False).ravel()
+    squares = float(wide @ wide)
+    if 1e-200 < squares < 1e200:
+        return math.sqrt(squares)
+    return math.hypot(*wide.tolist())
+
+
+def _to_front(tensor: Floats, axis: int) -> Floats:
+    """As `np.moveaxis`, whose checks would take a third of a small step."""
+    others = [other for other in range(tensor.ndim) if other != axis]
+    return tensor.transpose(axis, *others)

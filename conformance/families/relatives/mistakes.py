@@ -1,6 +1,6 @@
 """Wrong ports of the relatives. Each docstring completes "It matches …"."""
 
-from typing import Any
+import numpy as np
 
 from shampoo_ref.conformance.families.relatives.plain import PlainRelatives
 from shampoo_ref.conformance.model import Floats
@@ -9,22 +9,28 @@ from shampoo_ref.conformance.model import Floats
 class SoapCountsItsFirstStep(PlainRelatives):
     """SOAP's bias correction with k; expected k − 1, since the first step only builds the bases."""
 
-    def adam(self, momentum: Floats, spread: Floats, t: int) -> Any:
-        return super().adam(momentum, spread, t + 1)
+    def adam_steps(self) -> int:
+        return super().adam_steps() + 1
 
 
-class SoapRefreshesEarly(PlainRelatives):
-    """SOAP's bases improved on the multiples of F; expected one step later."""
+class SoapRisingOrder(PlainRelatives):
+    """SOAP's bases sorted by rising eigenvalue after each QR step, which the next one undoes, so
+    that they never converge; expected falling order."""
 
-    def refresh_is_due(self, every: int) -> bool:
-        return self.k % every == 0
+    def refresh_basis(self, axis: int) -> None:
+        self.improve_basis(axis)
+        self.sort_basis(axis, np.argsort(self.estimates(axis), kind="stable"))
 
 
-class SoapUnsortedSquares(PlainRelatives):
-    """SOAP's V left in place when the bases are sorted; expected the same permutation."""
+class SoapDropsSquares(PlainRelatives):
+    """SOAP's new V kept only on steps that refresh; expected it kept on every step."""
 
-    def sort_squares(self, ranking: Floats, axis: int) -> None:
-        pass
+    def soap(self, grad: Floats) -> Floats:
+        before = self.state.get("squares", 0 * grad)
+        direction = super().soap(grad)
+        if not self.refresh_is_due(self.interval(self.k)):
+            self.state["squares"] = before
+        return direction
 
 
 class SoapStaleMomentum(PlainRelatives):
@@ -61,8 +67,8 @@ class MuonWithoutFloor(PlainRelatives):
 
     wrong_in = ("float64",)
 
-    def unit(self, matrix: Floats) -> Floats:
-        return matrix / (self.norm(matrix) or 1)
+    def divisor(self, norm: float) -> float:
+        return norm or 1
 
 
 class MuonTransposedScale(PlainRelatives):

@@ -1,4 +1,4 @@
-"""A plain NumPy port of the relatives, in small methods that the wrong ports override."""
+"""A plain NumPy port of the relatives, in small methods that mistakes and conventions override."""
 
 import math
 from typing import Any
@@ -8,64 +8,89 @@ import numpy as np
 from shampoo_ref.conformance.model import Floats
 from shampoo_ref.conformance.ports.plain import PlainPort
 
+QUINTIC = [3.4445, -4.775, 2.0315]
+
 
 class PlainRelatives(PlainPort):
     algorithms = dict.fromkeys(["soap", "kl_shampoo", "muon"])
 
-    def step(self, param: Floats, grad: Floats) -> Floats:
-        self.theta, self.beta = self.options.get("betas", (0.95, 0.95))
-        self.eps = self.options.get("eps", 1e-12 if self.algorithm == "kl_shampoo" else 1e-8)
-        self.floor = self.u**0.75
-        method = self.adamw if self.options.get("diagonal") else getattr(self, self.algorithm)
-        direction = method(grad) + self.options.get("weight_decay", 0) * param
-        update: Floats = -self.options.get("lr", 1e-3) * direction
-        return update
+    def direction(self, grad: Floats) -> Floats:
+        if self.options.get("diagonal"):
+            return self.grafted("adam", grad, self.signal(grad))
+        direction: Floats = getattr(self, self.algorithm)(grad)
+        return direction
 
-    def average(self, name: str, new: Floats, decay: float) -> Floats:
-        self.state[name] = decay * self.state.get(name, 0 * new) + (1 - decay) * new
-        return self.state[name]
+    @property
+    def floor(self) -> float:
+        """c."""
+        return float(self.u**0.75)
 
-    def signal(self, grad: Floats, nesterov: bool) -> Floats:
-        momentum = self.average("momentum", grad, self.theta)
-        return self.theta * momentum + (1 - self.theta) * grad if nesterov else momentum
+    def uses_nesterov(self) -> bool:
+        if self.algorithm == "muon":
+            return self.options.get("nesterov", True) and not self.options.get("diagonal")
+        return super().uses_nesterov()
 
-    def adamw(self, grad: Floats) -> Any:
-        is_kl = self.algorithm == "kl_shampoo"
-        nesterov = is_kl and self.options.get("nesterov", False)
-        mean = self.signal(grad, nesterov) / (1 - self.theta ** (self.k + nesterov))
-        if is_kl:
-            return self.grafted("adam", grad, mean)
-        squares = self.average("squares", grad**2, self.beta) / (1 - self.beta**self.k)
-        return mean / (np.sqrt(squares) + self.eps)
-
-    def multiply(self, tensor: Floats, matrices: dict[int, Floats]) -> Floats:
-        for axis, matrix in matrices.items():
-            tensor = self.mode_product(tensor, matrix, axis)
-        return tensor
+    def graft_eps(self) -> float:
+        return super().graft_eps() if self.algorithm == "kl_shampoo" else self.eps
 
     # SOAP
 
     def soap(self, grad: Floats) -> Floats:
-        limit = self.options.get("max_dim", 4096) if grad.ndim > 1 else 0
-        self.axes = [axis for axis, size in enumerate(grad.shape) if size <= limit]
+        self.axes = self.rotated_axes(grad)
+        is_first = "momentum" not in self.state
         for axis in self.axes:
-            rows = self.unfold(grad, axis)
-            self.average(f"factor{axis}", rows @ rows.T, self.options.get("factor_beta", self.beta))
-        if self.k == 1:
+            name = f"factor{axis}"
+            factor = np.zeros((grad.shape[axis],) * 2, self.dtype) if is_first else self.state[name]
+            self.state[name] = self.gram_update(factor, grad, axis, *self.factor_weights())
+        if is_first:
             self.state |= {f"basis{axis}": self.first_basis(axis) for axis in self.axes}
             self.state |= {"momentum": 0 * grad, "squares": 0 * grad}
-            return 0 * grad
-        rotated = self.rotate_in(grad)
-        momentum = self.average("momentum", rotated, self.theta)
-        spread = np.sqrt(self.average("squares", rotated**2, self.beta))
-        direction = self.rotate_out(self.adam(momentum, spread, self.k - 1))
-        if self.refresh_is_due(self.options.get("refresh_every", 10)):
+            return self.first_direction(grad)
+        return self.step_and_refresh(grad)
+
+    def rotated_axes(self, grad: Floats) -> list[int]:
+        return self.short_axes(grad) if grad.ndim > 1 else []
+
+    def short_axes(self, grad: Floats) -> list[int]:
+        limit = self.options.get("max_dim", 4096)
+        return [axis for axis in range(grad.ndim) if self.length(grad, axis) <= limit]
+
+    def factor_weights(self) -> tuple[float, float]:
+        keep = self.options.get("factor_beta", self.betas()[1])
+        return keep, 1 - keep
+
+    def first_direction(self, grad: Floats) -> Floats:
+        return 0 * grad
+
+    def step_and_refresh(self, grad: Floats) -> Floats:
+        direction = self.adam(grad)
+        if self.refresh_is_due(self.interval(self.k)):
             self.refresh_bases()
         return direction
 
-    def adam(self, momentum: Floats, spread: Floats, t: int) -> Any:
-        correction = math.sqrt(1 - self.beta**t) / (1 - self.theta**t)
-        return correction * momentum / (spread + max(self.eps, self.floor * spread.max()))
+    def adam(self, grad: Floats) -> Floats:
+        theta, rotated = self.betas()[0], self.rotate_in(grad)
+        momentum = self.accumulated("momentum", rotated, theta, 1 - theta)
+        squares = self.accumulated("squares", rotated**2, *self.squares_weights())
+        of_momentum, of_squares = self.adam_corrections()
+        return self.rotate_out(momentum / of_momentum / self.spread(squares, of_squares))
+
+    def squares_weights(self) -> tuple[float, float]:
+        return self.betas()[1], 1 - self.betas()[1]
+
+    def adam_steps(self) -> int:
+        """t."""
+        return self.k - 1
+
+    def adam_corrections(self) -> tuple[float, float]:
+        theta, beta = self.betas()
+        return self.correction(theta, self.adam_steps()), self.correction(beta, self.adam_steps())
+
+    def spread(self, squares: Floats, correction: float) -> Floats:
+        return self.denominator(squares, self.adam_eps(squares)) / math.sqrt(correction)
+
+    def adam_eps(self, squares: Floats) -> float:
+        return max(self.eps, self.floor * math.sqrt(squares.max()))
 
     def refresh_is_due(self, every: int) -> bool:
         return (self.k - 1) % every == 0
@@ -81,25 +106,53 @@ class PlainRelatives(PlainPort):
         return factor / (factor.diagonal().max() or 1)
 
     def first_basis(self, axis: int) -> Floats:
-        factor = self.unit_factor(axis)
-        values, vectors = self.eigh(factor)
-        null = (vectors * (values <= self.floor)) @ vectors.T
-        ramp = np.arange(1, len(factor) + 1, dtype=self.dtype) / len(factor)
-        return self.signed(self.eigh(factor - (null * ramp) @ null)[1][:, ::-1])
+        return self.eigenbasis(axis)
+
+    def eigenbasis(self, axis: int) -> Floats:
+        values, vectors = self.eigh(self.unit_factor(axis))
+        is_null = values <= self.floor
+        null = self.null_basis(vectors[:, is_null])
+        return self.signed(np.hstack([vectors[:, ~is_null][:, ::-1], null]))
+
+    def null_basis(self, vectors: Floats) -> Floats:
+        if vectors.shape[1] < 2:
+            return vectors
+        ramp = np.arange(1, len(vectors) + 1, dtype=self.dtype)
+        return np.asarray(vectors @ np.linalg.eigh(self.matmul(vectors.T * ramp, vectors))[1])
 
     def refresh_bases(self) -> None:
         momentum = self.rotate_out(self.state["momentum"])
         for axis in self.axes:
-            basis = self.state[f"basis{axis}"]
-            image = self.unit_factor(axis) @ basis
-            ranking = np.argsort(-np.maximum((basis * image).sum(0), self.floor), kind="stable")
-            self.sort_squares(ranking, axis)
-            improved = np.linalg.qr((image + self.floor * basis)[:, ranking]).Q
-            self.state[f"basis{axis}"] = self.signed(improved)
+            self.refresh_basis(axis)
         self.carry_momentum(momentum)
+
+    def refresh_basis(self, axis: int) -> None:
+        self.sort_basis(axis, self.ranking(self.estimates(axis)))
+        self.improve_basis(axis)
+
+    def estimates(self, axis: int) -> Floats:
+        """diag(QᵀÂQ), and at least c."""
+        basis = self.state[f"basis{axis}"]
+        image = self.matmul(self.unit_factor(axis), basis)
+        return np.asarray(np.maximum(np.sum(basis * image, axis=0), self.floor))
+
+    def ranking(self, estimates: Floats) -> Floats:
+        return np.argsort(-estimates, kind="stable")
+
+    def sort_basis(self, axis: int, ranking: Floats) -> None:
+        self.state[f"basis{axis}"] = self.state[f"basis{axis}"][:, ranking]
+        self.sort_squares(ranking, axis)
 
     def sort_squares(self, ranking: Floats, axis: int) -> None:
         self.state["squares"] = np.take(self.state["squares"], ranking, axis)
+
+    def improve_basis(self, axis: int) -> None:
+        basis = self.state[f"basis{axis}"]
+        image = self.matmul(self.unit_factor(axis), basis) + self.shift(axis) * basis
+        self.state[f"basis{axis}"] = self.signed(self.stored(np.linalg.qr(self.stored(image)).Q))
+
+    def shift(self, axis: int) -> float:
+        return self.floor
 
     def carry_momentum(self, momentum: Floats) -> None:
         self.state["momentum"] = self.rotate_in(momentum)
@@ -110,63 +163,85 @@ class PlainRelatives(PlainPort):
     # KL-Shampoo
 
     def kl_shampoo(self, grad: Floats) -> Floats:
-        every, nesterov = self.options.get("refresh_every", 1), self.options.get("nesterov", False)
-        for axis, size in enumerate(grad.shape):
-            identity = np.eye(size, dtype=self.dtype)
-            identity = identity if size <= self.options.get("max_dim", 4096) else identity.sum(0)
-            self.state.setdefault(f"factor{axis}", self.first_factor(identity))
-            self.state.setdefault(f"root{axis}", identity)
+        beta = self.betas()[1]
+        if "factor0" not in self.state:
+            self.start_at_identity(grad)
         for axis in range(grad.ndim):
-            name, weight = f"factor{axis}", (1 - self.beta) / self.fibres(grad, axis)
+            name, weight = f"factor{axis}", (1 - beta) / self.fibres(grad, axis)
             whitened = self.whiten(grad, but=axis)
-            self.state[name] = self.gram_update(self.state[name], whitened, axis, self.beta, weight)
+            self.state[name] = self.gram_update(self.state[name], whitened, axis, beta, weight)
         given = self.options.get("exponents", 0.5)
         powers = list(enumerate(given if isinstance(given, list) else [given] * grad.ndim))
         for axis, exponent in powers if self.refreshes() else ():
             self.state[f"root{axis}"] = self.kl_root(self.state[f"factor{axis}"], exponent)
-        signal = self.signal(grad, nesterov)
-        if self.options.get("bias_correction"):
-            signal = signal / (1 - self.theta ** (self.k + nesterov))
+        signal = self.signal(grad)
         direction = self.whiten(signal, but=None)
         if method := self.options.get("graft"):
             grafted = self.grafted(method, grad, signal)
             return self.graft(direction, grafted) if self.has_started() else grafted
+        if not self.has_stale_roots():
+            return direction
         gains = (self.least_gain(self.state[f"factor{i}"], e, self.eps) for i, e in powers)
-        shortest = self.norm(signal) * math.prod(gains)
-        return self.capped(direction, self.refreshes(), shortest) if every > 1 else direction
+        return self.capped(direction, self.refreshes(), self.norm(signal) * math.prod(gains))
+
+    def start_at_identity(self, grad: Floats) -> None:
+        for axis, size in enumerate(grad.shape):
+            is_short = axis in self.short_axes(grad)
+            identity = np.eye(size, dtype=self.dtype) if is_short else np.ones(size, self.dtype)
+            self.state[f"factor{axis}"] = self.first_factor(identity)
+            self.state[f"root{axis}"] = identity
 
     def first_factor(self, identity: Floats) -> Floats:
         return identity
 
     def fibres(self, grad: Floats, axis: int) -> int:
-        return int(grad.size // grad.shape[axis])
+        return math.prod(self.length(grad, other) for other in range(grad.ndim) if other != axis)
 
     def whiten(self, tensor: Floats, but: int | None) -> Floats:
         axes = [axis for axis in range(tensor.ndim) if axis != but]
         return self.multiply(tensor, {axis: self.state[f"root{axis}"] for axis in axes})
 
     def kl_root(self, factor: Floats, exponent: float) -> Floats:
-        floor = self.floor * self.norm(factor) if factor.ndim == 2 else 0
-        return self.inverse_root(factor, exponent, self.raised_eps(factor, max(self.eps, floor)))
+        return self.inverse_root(factor, exponent, self.raised_eps(factor, self.eps))
+
+    def ridge(self, factor: Floats, eps: float) -> float:
+        return max(eps, self.floor * self.norm(factor))
 
     # Muon
 
     def muon(self, grad: Floats) -> Floats:
-        signal = self.signal(grad, self.options.get("nesterov", True))
+        signal = self.signal(grad)
         x = self.unit(signal.reshape(len(signal) if signal.ndim > 1 else 1, -1))
         iterations = self.options.get("iterations", 5)
         if iterations == "exact":
-            left, values, right = np.linalg.svd(x, full_matrices=False)
-            x = (left * (values**2 > self.floor * self.norm(x) ** 2)) @ right * self.norm(x)
+            x = self.polar(x)
         else:
-            given = self.options.get("coefficients", [3.4445, -4.775, 2.0315])
-            for a, b, c in given if isinstance(given[0], list) else [given] * iterations:
-                gram = x @ x.T
-                x = a * x + (b * gram + c * gram @ gram) @ x
-        return self.gain(*x.shape) * x.reshape(grad.shape)
+            given = self.options.get("coefficients", QUINTIC)
+            steps = given if isinstance(given[0], list) else [given] * iterations
+            is_tall = len(x) > x.shape[1]
+            x = self.iterate(x.T, steps).T if is_tall else self.iterate(x, steps)
+        lengths = [self.length(grad, axis) for axis in range(grad.ndim)]
+        rows = lengths[0] if grad.ndim > 1 else 1
+        return self.gain(rows, math.prod(lengths) // rows) * x.reshape(grad.shape)
 
     def unit(self, matrix: Floats) -> Floats:
-        return matrix / max(self.norm(matrix), 1e-16)
+        return matrix / self.divisor(self.norm(matrix))
+
+    def divisor(self, norm: float) -> float:
+        return max(norm, 1e-16)
+
+    def polar(self, x: Floats) -> Floats:
+        left, values, right = np.linalg.svd(self.stored(x), full_matrices=False)
+        return self.matmul(left * self.is_signal(values) * self.norm(x), right)
+
+    def is_signal(self, singular_values: Floats) -> Floats:
+        return singular_values**2 > self.floor * self.norm(singular_values) ** 2
+
+    def iterate(self, x: Floats, steps: list[list[float]]) -> Floats:
+        for a, b, c in steps:
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        return x
 
     def gain(self, m: int, n: int) -> float:
         squares = {

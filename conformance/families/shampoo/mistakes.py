@@ -113,15 +113,6 @@ class UnaskedBiasCorrection(PlainShampoo):
         return super().direction(grad)
 
 
-class MomentumAfterPreconditioning(PlainShampoo):
-    """momentum of the preconditioned gradient; expected the momentum to be preconditioned."""
-
-    def direction(self, grad: Floats) -> Floats:
-        if self.options.keys() & {"graft", "diagonal", "refresh_every"}:
-            return super().direction(grad)
-        return self.signal(self.precondition(grad, grad))
-
-
 class UndampedMomentum(PlainShampoo):
     """M ← θM + G; expected M ← θM + (1−θ)G."""
 
@@ -143,13 +134,6 @@ class RootBeforeUpdate(PlainShampoo):
         before = self.factor(grad, axis)
         super().accumulate(grad, axis)
         return before
-
-
-class SumForAverage(PlainShampoo):
-    """factors that are sums, L ← L + GGᵀ; expected L ← βL + (1−β)GGᵀ."""
-
-    def factor_weights(self) -> tuple[float, float]:
-        return 1, 1
 
 
 class UndampedFactors(PlainShampoo):
@@ -231,13 +215,6 @@ class SpectralRidge(PlainShampoo):
 
 
 # Weight decay
-
-
-class CoupledDecay(PlainShampoo):
-    """coupled weight decay, G + λX; expected decoupled, Δ = −η(U + λX)."""
-
-    def step(self, param: Floats, grad: Floats) -> Floats:
-        return super().step(0 * param, grad + self.weight_decay * param)
 
 
 class DecayWithoutLr(PlainShampoo):

@@ -31,14 +31,6 @@ class NormalizedExponents(PlainShampoo):
 # merge
 
 
-class MergeFromTheFront(PlainShampoo):
-    """axes merged from the first to the last; expected from the last to the first."""
-
-    def merged_shape(self, shape: Shape) -> Shape:
-        way = -1 if isinstance(self.options.get("merge"), int) else 1
-        return super().merged_shape(shape[::way])[::way]
-
-
 class MergeBelowLimit(PlainShampoo):
     """axes merged only if their product is below s; expected at most s."""
 
@@ -52,6 +44,16 @@ class MergeKeepsOnes(PlainShampoo):
     def merged_shape(self, shape: Shape) -> Shape:
         merge = self.options.get("merge")
         return self.join([*shape], merge) if isinstance(merge, int) else super().merged_shape(shape)
+
+
+class MergeAddsAnAxis(PlainShampoo):
+    """a merge that puts an axis of length 1 before a first axis longer than s, which turns a
+    matrix's exponents into −1/6; expected no such axis."""
+
+    def places(self, shape: Shape) -> list[Floats]:
+        merge, places = self.options.get("merge"), super().places(shape)
+        is_long = isinstance(merge, int) and len(shape) > 0 and shape[0] > merge
+        return [index[None] for index in places] if is_long else places
 
 
 class FoldedTheOtherWay(PlainShampoo):
@@ -159,9 +161,8 @@ class RidgeRuleOnDiagonal(PlainShampoo):
 class NesterovFromOldMomentum(PlainShampoo):
     """plain momentum, or Nesterov's from the old M, which is the same; expected the updated M."""
 
-    def signal(self, grad: Floats) -> Floats:
-        self.options["nesterov"] = False
-        return super().signal(grad)
+    def uses_nesterov(self) -> bool:
+        return False
 
 
 class NesterovCorrectedAtK(PlainShampoo):
@@ -222,13 +223,6 @@ class FreshDiagonalRoots(PlainShampoo):
         return stale if factor.ndim == 2 else self.root(factor, exponent)
 
 
-class NoCap(PlainShampoo):
-    """stale roots without the cap; expected ‖U‖_F held to its value at the last refresh."""
-
-    def limit(self, direction: Floats, norm: float) -> Floats:
-        return direction
-
-
 class CapAlsoStretches(PlainShampoo):
     """every stale direction rescaled to the last refresh's norm; expected only longer ones."""
 
@@ -271,13 +265,6 @@ class GraftFromGradient(PlainShampoo):
 
     def grafted(self, method: str, grad: Floats, signal: Floats) -> Floats:
         return super().grafted(method, grad, signal if "diagonal" in self.options else grad)
-
-
-class GraftEpsInsideRoot(PlainShampoo):
-    """the graft's ε′ inside the root; expected √V + ε′."""
-
-    def denominator(self, squares: Floats, eps: float) -> Floats:
-        return super().denominator(squares + eps, 0)
 
 
 class UncorrectedAdamGraft(PlainShampoo):

@@ -1,6 +1,6 @@
 """A right port in plain NumPy, cut into steps small enough to get wrong one at a time."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,35 +24,14 @@ class PlainShampoo(PlainPort):
         ],
     }
 
-    def step(self, param: Floats, grad: Floats) -> Floats:
-        if self.algorithm == "full_matrix_adagrad":
-            return self.update(param, self.adagrad(grad.ravel()).reshape(grad.shape))
-        return self.update(param, self.direction(grad))
-
-    def update(self, param: Floats, direction: Floats) -> Floats:
-        return -self.lr * (direction + self.weight_decay * param)
-
     # Options
 
     @property
-    def lr(self) -> float:
-        return float(self.options["lr"])
-
-    @property
-    def weight_decay(self) -> float:
-        return float(self.options.get("weight_decay", 0))
-
-    @property
-    def eps(self) -> float:
-        return float(self.options["eps"])
-
-    @property
     def averages(self) -> bool:
-        return "betas" in self.options
+        return self.algorithm == "adamw_shampoo"
 
     def betas(self) -> tuple[float, float]:
-        theta, beta = self.options.get("betas", (0.0, 1.0))
-        return theta, beta
+        return super().betas() if self.averages else (0.0, 1.0)
 
     def exponents(self, order: int) -> list[float]:
         if given := self.options.get("exponents"):
@@ -66,37 +45,24 @@ class PlainShampoo(PlainPort):
     # Shampoo
 
     def direction(self, grad: Floats) -> Floats:
-        signal = self.signal(grad)
+        if self.algorithm == "full_matrix_adagrad":
+            return self.adagrad(grad.ravel()).reshape(grad.shape)
+        signal = self.signal(grad) if self.averages else grad
         if self.options.get("diagonal"):
             return self.diagonal(grad, signal)
+        return self.shampoo(grad, signal)
+
+    def shampoo(self, grad: Floats, signal: Floats) -> Floats:
         direction = self.precondition(grad, signal)
         if method := self.options.get("graft"):
             grafted = self.grafted(method, grad, signal)
             return self.graft(direction, grafted) if self.has_started() else grafted
-        return (
-            self.cap(direction, signal) if self.options.get("refresh_every", 1) > 1 else direction
-        )
-
-    def signal(self, grad: Floats) -> Floats:
-        if not self.averages:
-            return grad
-        signal = self.state["momentum"] = self.blend(self.state.get("momentum", 0), grad)
-        if self.options.get("nesterov"):
-            signal = self.blend(signal, grad)
-        return signal / self.signal_correction()
-
-    def blend(self, momentum: Any, grad: Floats) -> Floats:
-        theta = self.betas()[0]
-        blended: Floats = theta * momentum + (1 - theta) * grad
-        return blended
-
-    def signal_correction(self) -> float:
-        if not (self.options.get("bias_correction") or self.options.get("diagonal")):
-            return 1
-        return 1 - self.betas()[0] ** (self.k + int(self.options.get("nesterov", False)))
+        return self.cap(direction, signal) if self.has_stale_roots() else direction
 
     def factor_correction(self) -> float:
-        return 1 - self.betas()[1] ** self.k if self.options.get("bias_correction") else 1
+        if not self.options.get("bias_correction"):
+            return 1
+        return self.correction(self.betas()[1], self.k)
 
     def factor_weights(self) -> tuple[float, float]:
         return (self.betas()[1], 1 - self.betas()[1]) if self.averages else (1, 1)
@@ -112,9 +78,14 @@ class PlainShampoo(PlainPort):
         return bool(length > self.options.get("max_dim", 4096))
 
     def factor(self, grad: Floats, axis: int) -> Floats:
-        length = grad.shape[axis]
-        shape = (length,) if self.is_diagonal(length) else (length, length)
-        return self.state.get(f"factor{axis}", np.zeros(shape, self.dtype))
+        if f"factor{axis}" in self.state:
+            return self.state[f"factor{axis}"]
+        if self.is_diagonal(self.length(grad, axis)):
+            return self.first_factor(np.ones(grad.shape[axis], self.dtype))
+        return self.first_factor(np.eye(grad.shape[axis], dtype=self.dtype))
+
+    def first_factor(self, identity: Floats) -> Floats:
+        return 0 * identity
 
     def accumulate(self, grad: Floats, axis: int) -> Floats:
         factor = self.gram_update(self.factor(grad, axis), grad, axis, *self.factor_weights())
@@ -128,11 +99,16 @@ class PlainShampoo(PlainPort):
     # Stale roots
 
     def current_root(self, factor: Floats, axis: int, exponent: float) -> Floats:
-        if self.options.get("refresh_every", 1) == 1 and "start_step" not in self.options:
+        if not self.has_stale_roots() and "start_step" not in self.options:
             return self.root(factor, exponent)
         if self.refreshes():
             self.state[f"root{axis}"] = self.root(factor, exponent)
-        return self.state.setdefault(f"root{axis}", np.zeros_like(factor))
+        if f"root{axis}" not in self.state:
+            self.state[f"root{axis}"] = self.first_root(factor)
+        return self.state[f"root{axis}"]
+
+    def first_root(self, factor: Floats) -> Floats:
+        return np.zeros(factor.shape, self.dtype)
 
     def cap(self, direction: Floats, signal: Floats) -> Floats:
         shortest = self.norm(signal)
@@ -154,10 +130,13 @@ class PlainShampoo(PlainPort):
             self.state.get("factor", zeros), g, 0, 1, 1
         )
         values, vectors = self.eigh(factor)
-        cutoff = self.cutoff(factor)
-        h = self.metric(np.where(values > cutoff, values, 0), self.options["delta"])
-        inverse = np.where(h > cutoff**0.5, 1 / h, 0)
+        inverse = self.inverse_metric(values, self.cutoff(factor))
         return self.matmul(vectors, inverse * self.matmul(vectors.T, g))
+
+    def inverse_metric(self, values: Floats, cutoff: float) -> Floats:
+        """The eigenvalues of H⁺, from S's."""
+        h = self.metric(np.where(values > cutoff, values, 0), self.options.get("delta", 0))
+        return np.where(h > cutoff**0.5, 1 / h, 0)
 
     def cutoff(self, factor: Floats) -> float:
         return float(self.u**0.75 * self.norm(factor))
