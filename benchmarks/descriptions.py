@@ -36,7 +36,9 @@ def hidden(port: PlainPort, algorithm: str, options: dict[str, Any]) -> Any:
         run, flat = Run(port.cut(param.shape, {}), 0), param.ravel()
         for gradient in gradients:
             with np.errstate(all="ignore"):
-                flat += port.advance(run, flat.astype(port.dtype), gradient.astype(port.dtype).ravel())
+                flat += port.advance(
+                    run, flat.astype(port.dtype), gradient.astype(port.dtype).ravel()
+                )
             yield flat.reshape(param.shape)
 
     return train

@@ -1,15 +1,11 @@
 """Cases and vectors. The JSON files, and their schema, follow from these types."""
 
 import math
-from typing import Annotated, Any, Final, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
-
-# Version 2 adds `parameters`, `conventions` and bfloat16. Version 3 adds `like`, and conventions
-# that are neither flags nor numbers.
-FORMAT_VERSION: Final = 3
 
 Tier = Literal["primitive", "step", "trajectory"]
 Profile = Literal["float64", "mixed", "float32", "bfloat16"]
@@ -31,6 +27,11 @@ Floats = NDArray[Any]
 # For each step, its quantities by name.
 Outputs = list[dict[str, Floats]]
 
+if TYPE_CHECKING:
+    Length = int
+else:  # A language whose only numbers are floats writes 2 as 2.0.
+    Length = Annotated[float, msgspec.Meta(ge=0, multiple_of=1)]
+
 
 class Array(msgspec.Struct, frozen=True):
     """An array's entries in row-major order. A scalar has shape [] and one entry.
@@ -38,10 +39,11 @@ class Array(msgspec.Struct, frozen=True):
     JSON has no number for NaN or inf, which only a gradient of protocol 2 can hold.
     """
 
-    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    shape: tuple[Length, ...]
     data: list[float | Literal["nan", "inf", "-inf"]]
 
     def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "shape", tuple(map(int, self.shape)))
         if len(self.data) != math.prod(self.shape):
             raise ValueError(f"shape {list(self.shape)} does not hold {len(self.data)} entries")
 
@@ -165,7 +167,11 @@ class Vector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class VectorFile(msgspec.Struct, frozen=True, kw_only=True):
-    """One family's vectors."""
+    """One family's vectors.
+
+    Version 2 adds `parameters`, `conventions` and bfloat16. Version 3 adds `like`, and conventions
+    that are neither flags nor numbers.
+    """
 
     version: Literal[1, 2, 3]
     family: str

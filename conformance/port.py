@@ -98,7 +98,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             return f"profile {profile}"
         if case.parameters and self.protocol == 1:
             return "protocol 2"
-        for options in (case.options, *(track.options for track in tracks)):
+        # A port that is held to a description may have its settings built in.
+        for options in () if vector.like else (case.options, *(track.options for track in tracks)):
             for name, value in options.items():
                 if not self.has_option(case.algorithm, name, value):
                     return (

@@ -35,7 +35,7 @@ def record(
     name, or by position as a string if the optimizer has no names. Of an optimizer from another
     library, it keeps every setting, translates those that it knows, and warns of the rest.
     """
-    if any(state.get("step", bool(state)) for state in optimizer.state.values()):
+    if any(_has_stepped(param, state) for param, state in optimizer.state.items()):
         raise ValueError("this optimizer has already stepped, but a replay starts from zero state")
     recorder = _Recorder(optimizer, steps, only)
     # Opened first, so that a bad path fails before the run. Appending keeps an older file so far.
@@ -56,6 +56,18 @@ def record(
             "with --set",
             stacklevel=3,
         )
+
+
+def _has_stepped(param: torch.Tensor, state: dict[str, Any]) -> bool:
+    """A constructor may fill the state with flags, constants, identities or the parameter itself."""
+    if "step" in state:
+        return bool(state["step"])
+    return any(
+        value.unique().numel() > min(2, value.numel() - 1)
+        and not torch.equal(value.to(param), param)
+        for value in state.values()
+        if torch.is_tensor(value) and value.shape == param.shape and value.any()
+    )
 
 
 class _Recorder:

@@ -4,6 +4,7 @@ test_shampoo = conformance_test(TorchPort(build, algorithms={"shampoo": ["lr", "
 """
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -14,7 +15,10 @@ from shampoo_ref.conformance.checking.claims import coverage, refuse_unknown
 from shampoo_ref.conformance.checking.diagnosis import diagnose
 from shampoo_ref.conformance.checking.runner import attempt
 from shampoo_ref.conformance.checking.trial import describe
+from shampoo_ref.conformance.checking.unlikeness import diagnose_unlike
 from shampoo_ref.conformance.generation.suite import Entry, entries
+from shampoo_ref.conformance.identify.likeness import like_vectors
+from shampoo_ref.conformance.identify.storing import read_description
 from shampoo_ref.conformance.port import NotCovered, Port
 from shampoo_ref.conformance.ports.protocol import SubprocessPort
 from shampoo_ref.conformance.ports.wrappers import NumPyPort, OptaxPort, TorchPort
@@ -31,14 +35,17 @@ __all__ = [
 
 
 def conformance_test(
-    port: Port, *, expected_failures: Mapping[str, str] | Iterable[str] = ()
+    port: Port,
+    *,
+    expected_failures: Mapping[str, str] | Iterable[str] = (),
+    like: str | os.PathLike[str] | None = None,
 ) -> Callable[..., None]:
     """A parametrized test, to be given a name that starts with `test_`.
 
     Test ids are `CASE-PROFILE`, for the cases that the port claims. A last test fails if there are
     none, and warns of claims that no case decided. `expected_failures` holds case ids, test ids or
     shell patterns of them, optionally mapped to reasons. One that passes, or names no test, is an
-    error.
+    error. `like` is a saved description or a library's name, to which the port is then held.
     """
     try:
         refuse_unknown(claims := port.capabilities())
@@ -46,12 +53,13 @@ def conformance_test(
         Exception
     ) as error:  # A test reports it, so that the rest of the user's suite still runs.
         return _failing(describe(error))
-    every = {f"{entry.id}-{entry.profile}": entry for entry in entries(claims)}
+    vectors = None if like is None else like_vectors(read_description(like))
+    every = {f"{entry.id}-{entry.profile}": entry for entry in entries(claims, vectors)}
     reasons = _reasons(expected_failures, every)
     # Generated cases are made for the claims, and only when their tests run.
     lacking = {
         f"{vector.case.id}-{profile}"
-        for vector in load_vectors()
+        for vector in (load_vectors() if vectors is None else vectors)
         for profile in vector.tolerances
         if claims.lacks(vector, profile)
     }
@@ -61,8 +69,10 @@ def conformance_test(
     @functools.cache
     def explanations(algorithm: str) -> str:
         """A mistake is named only if it explains all of the algorithm's cases."""
-        trials = filter(None, (tried(name) for name in names if name.startswith(f"{algorithm}/")))
-        return "\n".join(found.explanation for found in diagnose(list(trials), claims))
+        its = [name for name in names if name.startswith(f"{algorithm}/")]
+        trials = list(filter(None, map(tried, its)))
+        diagnoses = [*diagnose(trials, claims), *diagnose_unlike(port, trials)]
+        return "\n".join(found.explanation for found in diagnoses)
 
     def check(name: str) -> None:
         if (trial := tried(name)) is None or trial.result.verdict == "not covered":
@@ -77,7 +87,7 @@ def conformance_test(
         trials = list(filter(None, map(tried, names)))
         if all(trial.result.verdict == "not covered" for trial in trials):
             pytest.fail("no case was checked: the port covers none", pytrace=False)
-        if untested := coverage(claims, trials)[1]:
+        if like is None and (untested := coverage(claims, trials)[1]):
             warnings.warn(f"claimed, but untested: {'; '.join(untested)}", stacklevel=1)
 
     tests = [

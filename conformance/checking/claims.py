@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from shampoo_ref.algorithms.declarations import as_builtin
 from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
 from shampoo_ref.conformance.checking.results import Coverage
 from shampoo_ref.conformance.checking.suspects import Cause, answer, without
@@ -30,6 +31,12 @@ def refuse_unknown(claims: Capabilities) -> None:
         require_valid(claims.conventions)
     except ValueError as error:
         raise PortError(f"it claims {error}") from None
+    fixed = claims.conventions.get("fixed")
+    for name, kept in fixed.items() if isinstance(fixed, dict) else ():
+        _require("fixed option", name, list(declared))
+        owners = [method for method in METHODS.values() if name in method.declarations()]
+        if not any(method.declarations()[name].rule.accepts(as_builtin(kept)) for method in owners):
+            raise PortError(f"it claims that {name} is fixed at {kept!r}, which is no value of it")
 
 
 def coverage(claims: Capabilities, trials: Sequence[Trial]) -> tuple[list[Coverage], list[str]]:

@@ -6,18 +6,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from shampoo_ref.conformance.checking import symptoms
-from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
+from shampoo_ref.conformance.checking.compare import errors, expected_outputs, worst_error
 from shampoo_ref.conformance.checking.results import Diagnosis
 from shampoo_ref.conformance.checking.suspects import Cause, answer, fitted_momentum, known_causes
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.family import family_of, load_family
-from shampoo_ref.conformance.model import Outputs
+from shampoo_ref.conformance.model import Floats, Outputs
 from shampoo_ref.conformance.port import Capabilities
 
 _RESIDUE = 0.01  # A cause must account for all but this share of the port's error.
 # A wrong step can be so ill-conditioned that two ports with one mistake part. Both must still fail.
 _UNSTABLE_SHARE = 0.05
+# Beside an unknown cause, a known one must leave only this share of some step's error.
+_PART_RESIDUE = 0.1
+_FEWEST_HELPED, _MOST_PARTS = 3, 3
 
 Suspect = tuple[Cause, ...]
 
@@ -114,6 +119,40 @@ class _Evidence:
         ]
         return self._fitting([*singles, *pairs], exactly=False)
 
+    def known_parts(self) -> dict[Cause, list[Trial]]:
+        """Where no suspect fits: the causes that remove most of the error in several failures."""
+        causes = known_causes(self.trials, self.claims)
+        possible = [cause for cause in causes if self._is_possible((cause,))]
+        parts: dict[Cause, list[Trial]] = {}
+        while len(parts) < _MOST_PARTS:
+            helped = {
+                cause: self._helped(tuple(parts), cause)
+                for cause in possible
+                if all(_is_other(cause, part) for part in parts)
+            }
+            best = max(helped, key=lambda cause: len(helped[cause]), default=None)
+            if best is None or len(helped[best]) < _FEWEST_HELPED:
+                break
+            parts[best] = helped[best]
+        return parts
+
+    def _helped(self, known: Suspect, cause: Cause) -> list[Trial]:
+        """The small failures that it brings much nearer. None, if it takes others further away."""
+        helped, harmed = [], 0
+        for trial in (trial for trial in self.failures if trial.is_small):
+            with contextlib.suppress(LookupError):
+                before, after = (self._step_errors(s, trial) for s in (known, (*known, cause)))
+                harmed += bool(np.any((after > 3 * before) & (after > trial.result.tolerance)))
+                if np.any((after < _PART_RESIDUE * before) & (before > 3 * trial.result.tolerance)):
+                    helped.append(trial)
+        return helped if harmed <= _UNSTABLE_SHARE * len(helped) else []
+
+    def _step_errors(self, suspect: Suspect, trial: Trial) -> Floats:
+        found = self.answer(suspect, trial)
+        if not found or not trial.outputs:
+            return np.full(len(trial.vector.expected), math.inf)
+        return np.array([max(step.values()) for step in errors(trial.outputs, found)])
+
     def _fitting(self, suspects: Sequence[Suspect], exactly: bool) -> list[Suspect]:
         return [each for each in suspects if self.misses(each) < (1 if exactly else math.inf)]
 
@@ -130,6 +169,7 @@ class _Evidence:
 
 def diagnose(trials: Sequence[Trial], claims: Capabilities) -> list[Diagnosis]:
     """One diagnosis for each cause, in the order of their first failures."""
+    trials = [trial for trial in trials if not (trial.vector.like and trial.outputs)]
     groups = defaultdict(list)
     for trial in trials:
         if trial.outputs:
@@ -169,15 +209,23 @@ def diagnose(trials: Sequence[Trial], claims: Capabilities) -> list[Diagnosis]:
                     for cause in best
                     if len(best) == 1 or _has_a_part(each, best, cause, trial)
                 ]
-        if rest := [trial for trial in each.failures if not blamed[id(trial)]]:
+        rest = [trial for trial in each.failures if not blamed[id(trial)]]
+        if rest and not best and not symptoms.printed_digits(each.trials):
+            parts = each.known_parts()
+            for cause, helped in parts.items():
+                for trial in helped:
+                    blamed[id(trial)].append((cause.name, f"In part, it matches {cause.wording}"))
+            rest = [t for t in rest if not (blamed[id(t)] and each.reproduces(tuple(parts), t))]
+        if rest:
             found = symptoms.describe(rest, each.trials, claims)
-            blamed |= {id(trial): [found] for trial in rest}
+            for trial in rest:
+                blamed[id(trial)].append(found)
 
     causes: dict[tuple[str | None, str], list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.result.verdict == "failed":  # Without outputs, its message names the cause.
-            for cause in blamed[id(trial)] or [(None, "")]:
-                causes[cause].append(trial)
+            for blame in blamed[id(trial)] or [(None, "")]:
+                causes[blame].append(trial)
     return [
         Diagnosis(
             first=group[0].result,
@@ -208,9 +256,15 @@ def _has_a_part(evidence: _Evidence, suspect: Suspect, cause: Cause, trial: Tria
         return True
 
 
+def _is_other(one: Cause, other: Cause) -> bool:
+    """Whether they are not two values of the same thing."""
+    shared = dict(one.conventions).keys() & dict(other.conventions).keys()
+    return one.name != other.name and not shared
+
+
 def _are_compatible(one: Cause, other: Cause, causes: list[Cause]) -> bool:
     """The order matters only for wrong ports that replace the same method."""
-    if one.name == other.name or dict(one.conventions).keys() & dict(other.conventions).keys():
+    if not _is_other(one, other):
         return False
     shared = vars(one.port).keys() & vars(other.port).keys() if one.port and other.port else set()
     return any(name[0] != "_" for name in shared) or causes.index(one) < causes.index(other)

@@ -12,9 +12,10 @@ from shampoo_ref.conformance.checking.claims import coverage, refuse_unknown
 from shampoo_ref.conformance.checking.diagnosis import diagnose
 from shampoo_ref.conformance.checking.results import PortReport
 from shampoo_ref.conformance.checking.trial import Trial, describe, try_case
+from shampoo_ref.conformance.checking.unlikeness import diagnose_unlike
 from shampoo_ref.conformance.generation.suite import Entry, entries
 from shampoo_ref.conformance.model import ALL_PROFILES, Profile, Vector
-from shampoo_ref.conformance.port import Capabilities, Port, Unavailable
+from shampoo_ref.conformance.port import Port, Unavailable
 
 
 def check_port(
@@ -58,7 +59,7 @@ def check_port(
     if more and all(trial.result.verdict != "failed" for trial in trials):
         trials += more(port)
     is_whole = vectors is None and list(patterns) == ["*"] and set(claims.profiles) <= set(profiles)
-    return _report(claims, trials, message, is_whole and not message)
+    return _report(port, trials, message, is_whole and not message)
 
 
 def attempt(port: Port, entry: Entry) -> Trial | None:
@@ -66,7 +67,8 @@ def attempt(port: Port, entry: Entry) -> Trial | None:
     return try_case(port, vector, entry.profile) if vector else None
 
 
-def _report(claims: Capabilities, trials: list[Trial], message: str, is_whole: bool) -> PortReport:
+def _report(port: Port, trials: list[Trial], message: str, is_whole: bool) -> PortReport:
+    claims = port.capabilities()
     verdicts = {trial.result.verdict for trial in trials}
     if verdicts <= {"not covered"}:
         message = "no case was checked"
@@ -77,7 +79,7 @@ def _report(claims: Capabilities, trials: list[Trial], message: str, is_whole: b
         verdict="failed" if message or "failed" in verdicts else "passed",
         message=message,
         results=[trial.result for trial in trials],
-        diagnoses=diagnose(trials, claims),
+        diagnoses=[*diagnose(trials, claims), *diagnose_unlike(port, trials)],
         conventions=claims.conventions,
         coverage=covered,
         untested=untested,

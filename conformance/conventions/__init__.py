@@ -12,7 +12,7 @@ from typing import Any
 from shampoo_ref.conformance.conventions import muon, shampoo, shared, soap
 from shampoo_ref.conformance.conventions.shared import Convention
 from shampoo_ref.conformance.model import Case, Conventions
-from shampoo_ref.conformance.ports.plain import PlainPort
+from shampoo_ref.conformance.ports.plain import Mixin, PlainPort
 
 # Where two override the same method, the earlier one wraps the later.
 CONVENTIONS: dict[str, type[Convention]] = {
@@ -63,7 +63,7 @@ def port_with(
     plain: type[PlainPort],
     conventions: Conventions,
     mistakes: Sequence[type[PlainPort]] = (),
-    arithmetic: Sequence[type[PlainPort]] = (),
+    arithmetic: Sequence[Mixin] = (),
 ) -> PlainPort:
     """The plain port of a family, with conventions that act on the algorithm that it will run."""
     mixins = [mixin for name, mixin in CONVENTIONS.items() if name in conventions]
@@ -73,5 +73,5 @@ def port_with(
 
 
 @functools.cache
-def _combined(bases: tuple[type[PlainPort], ...]) -> type[PlainPort]:
+def _combined(bases: tuple[Any, ...]) -> type[PlainPort]:
     return type("Combined", bases, {})

@@ -1,7 +1,7 @@
 """Muon's conventions. Each docstring completes "It matches …"."""
 
 import math
-from typing import Any
+from typing import ClassVar
 
 from shampoo_ref.conformance.conventions import shared
 from shampoo_ref.conformance.conventions.shared import NUMBER
@@ -10,7 +10,7 @@ from shampoo_ref.conformance.model import Floats
 
 
 class _OfMuon(shared.Convention, PlainRelatives):
-    of: Any = ("muon",)
+    of: ClassVar[tuple[str, ...]] = ("muon",)
 
 
 class SummedMomentum(_OfMuon):
@@ -39,7 +39,7 @@ class NormSafetyFactor(_OfMuon):
     usual = (1.01, 1.02)
 
     def divisor(self, norm: float) -> float:
-        return super().divisor(self.value_of(NormSafetyFactor) * norm)
+        return super().divisor(self.conventions[NormSafetyFactor.name] * norm)
 
 
 class NormEpsAdded(_OfMuon):
@@ -50,7 +50,7 @@ class NormEpsAdded(_OfMuon):
     usual = (1e-7, 1e-8)
 
     def divisor(self, norm: float) -> float:
-        return super().divisor(norm + self.value_of(NormEpsAdded))
+        return super().divisor(norm + self.conventions[NormEpsAdded.name])
 
 
 class NormEpsClamped(_OfMuon):
@@ -61,7 +61,7 @@ class NormEpsClamped(_OfMuon):
     usual = (1e-7, 1e-8)
 
     def divisor(self, norm: float) -> float:
-        return super().divisor(max(norm, self.value_of(NormEpsClamped)))
+        return super().divisor(max(norm, self.conventions[NormEpsClamped.name]))
 
 
 class RatioScale(_OfMuon):

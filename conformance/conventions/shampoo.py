@@ -1,6 +1,6 @@
 """The conventions of the two Shampoos. Each docstring completes "It matches …"."""
 
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from shampoo_ref.conformance.model import Floats
 
 
 class _OfShampoo(shared.Convention, PlainShampoo):
-    of: Any = SHAMPOOS
+    of: ClassVar[tuple[str, ...]] = SHAMPOOS
 
 
 class _OfLateMomentum(_OfShampoo):
@@ -74,7 +74,7 @@ class MomentumAfter(_OfLateMomentum):
         if not self.has_late_momentum():
             return super().direction(grad)
         direction = self.signal(self.shampoo(grad, grad))
-        is_sum = self.value_of(MomentumAfter) == "sum"
+        is_sum = self.conventions[MomentumAfter.name] == "sum"
         return direction / (1 - self.betas()[0]) if is_sum else direction
 
 
@@ -86,7 +86,7 @@ class InitialFactor(_OfShampoo):
     usual = ()
 
     def first_factor(self, identity: Floats) -> Floats:
-        return float(self.value_of(InitialFactor)) * identity
+        return float(self.conventions[InitialFactor.name]) * identity
 
 
 class PseudoInverse(_OfShampoo):
@@ -97,7 +97,7 @@ class PseudoInverse(_OfShampoo):
     usual = (1e-6,)
 
     def power(self, values: Floats, exponent: float, ridge: float) -> Floats:
-        is_kept = values > self.value_of(PseudoInverse) * values.max()
+        is_kept = values > self.conventions[PseudoInverse.name] * values.max()
         return np.where(is_kept, np.where(is_kept, values, 1) ** -exponent, 0)
 
 

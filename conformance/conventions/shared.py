@@ -52,9 +52,6 @@ class Convention(PlainPort):
     def concerns(cls, algorithm: str, options: dict[str, Any]) -> bool:
         return algorithm in cls.of and all(options.get(name) for name in cls.needs)
 
-    def value_of(self, convention: type["Convention"]) -> Any:
-        return self.conventions[convention.name]
-
 
 class Fixed(Convention):
     """options that keep their own values, whatever they are given"""
@@ -64,7 +61,7 @@ class Fixed(Convention):
     usual = ()
 
     def read(self, options: dict[str, Any]) -> dict[str, Any]:
-        return super().read(options | self.value_of(Fixed))
+        return super().read(options | self.conventions[Fixed.name])
 
 
 class Maximize(Convention):
@@ -223,7 +220,7 @@ class RefreshPhase(Convention):
     of = (*WITH_ROOTS, "soap")
     takes = Values(
         "an integer that is at least 0",
-        lambda value: type(value) is int and value >= 0,
+        lambda value: NUMBER.accepts(value) and value % 1 == 0,
         lambda value: value is not False,
     )
     usual = (0, 1)
@@ -232,7 +229,7 @@ class RefreshPhase(Convention):
         return self.refresh_is_due(self.interval(self.k))
 
     def refresh_is_due(self, every: int) -> bool:
-        return bool((self.k - self.value_of(RefreshPhase)) % every == 0)
+        return bool((self.k - self.conventions[RefreshPhase.name]) % every == 0)
 
     def first_root(self, factor: Floats) -> Floats:
         ones = np.ones(len(factor), self.dtype)

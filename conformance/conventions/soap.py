@@ -1,6 +1,6 @@
 """SOAP's conventions. Each docstring completes "It matches …"."""
 
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from shampoo_ref.conformance.model import Floats
 
 
 class _OfSoap(shared.Convention, PlainRelatives):
-    of: Any = ("soap",)
+    of: ClassVar[tuple[str, ...]] = ("soap",)
 
 
 class StepOnFirstGradient(_OfSoap):
@@ -54,7 +54,7 @@ class BasisRefresh(_OfSoap):
     usual = ("eigh", "qr_then_sort")
 
     def refresh_basis(self, axis: int) -> None:
-        if self.value_of(BasisRefresh) == "eigh":
+        if self.conventions[BasisRefresh.name] == "eigh":
             self.sort_basis(axis, self.ranking(self.estimates(axis)))
             self.state[f"basis{axis}"] = self.eigenbasis(axis)
         else:
@@ -80,7 +80,7 @@ class BasisShift(_OfSoap):
     usual = (2.0**-17,)
 
     def shift(self, axis: int) -> float:
-        share = self.value_of(BasisShift) * self.length(self.state["squares"], axis)
+        share = self.conventions[BasisShift.name] * self.length(self.state["squares"], axis)
         return float(min(share, 1 / 8) * self.estimates(axis).max())
 
 

@@ -20,13 +20,14 @@ from shampoo_ref.conformance.model import (
     Outputs,
     Profile,
 )
-from shampoo_ref.conformance.port import Capabilities, NotCovered, Port, PortStopped
+from shampoo_ref.conformance.port import Capabilities, NotCovered, Port, PortError, PortStopped
+from shampoo_ref.conformance.ports.backends.base import METHODS
 
-# One probe may take this long. A slower one is given up, and the reach is then smaller.
+# A probe that is set to take longer than this is given up, and the reach is then smaller.
 PATIENCE_SECONDS = 60
 # A port's reply holds each entry of each update, and may be at most 16 MiB long.
 _PORT_ENTRIES = 2_500_000
-_ALWAYS_GIVEN: dict[str, dict[str, Option]] = {
+ALWAYS_GIVEN: dict[str, dict[str, Option]] = {
     "adamw_shampoo": {"betas": [0.95, 0.95], "eps": 1e-12},
     "kl_shampoo": {"betas": [0.95, 0.95], "eps": 1e-12},
     "shampoo": {"eps": 1e-12},
@@ -54,7 +55,7 @@ class Box(abc.ABC):
 
     def run(self, probe: Probe) -> Iterator[Floats]:
         """The supported entries of the parameter, at the start and after each step that counts."""
-        deadline, taken = time.monotonic() + PATIENCE_SECONDS, 0
+        began, taken = 0.0, 0
         if not probe.quiet:
             yield probe.start
         try:
@@ -64,7 +65,9 @@ class Box(abc.ABC):
                     raise Unanswered(f"it returned the shape {np.shape(param)}")
                 if taken >= probe.quiet:
                     yield np.asarray(param)[probe.index].astype(float)
-                if taken < probe.steps and time.monotonic() > deadline:
+                began = began or time.monotonic()  # The first step may compile.
+                share = (time.monotonic() - began) / PATIENCE_SECONDS
+                if self.is_lazy and share > max(0.05, taken / probe.steps):
                     raise TooCostly(f"{probe.steps} steps take over {PATIENCE_SECONDS} s")
         except (Unanswered, PortStopped):
             raise
@@ -133,14 +136,15 @@ class PortBox(Box):
 
     def __init__(self, port: Port, settings: dict[str, Any]) -> None:
         claims, options = port.capabilities(), dict(settings)
-        claimed = [name for name in claims.algorithms if name in _ALWAYS_GIVEN]
+        claimed = [name for name in claims.algorithms if name in ALWAYS_GIVEN]
         algorithm = options.pop("algorithm", claimed[0] if len(claimed) == 1 else None)
-        if algorithm not in _ALWAYS_GIVEN:
+        if algorithm not in ALWAYS_GIVEN:
             raise ValueError(
                 f"the port has {', '.join(claimed) or 'no algorithm'}: choose with algorithm=NAME"
             )
         self._port, self._algorithm = port, algorithm
-        self._options = {"lr": 1e-3} | _ALWAYS_GIVEN[algorithm] | options
+        METHODS[algorithm].create(**options)  # It raises if one is unknown, or has a bad value.
+        self._options = {"lr": 1e-3} | ALWAYS_GIVEN[algorithm] | options
         self._profile = next(name for name in ALL_PROFILES if name in claims.profiles)
 
     def run(self, probe: Probe) -> Iterator[Floats]:
@@ -167,18 +171,23 @@ class PortBox(Box):
 class BoxPort(Port):
     """A black box as a port. It keeps its own settings, whatever a case says."""
 
-    def __init__(self, box: Box, name: str) -> None:
-        self.box, self._name = box, name
+    def __init__(self, optimizer: Any, name: str, version: str = "") -> None:
+        self.box, self._name, self._version = box_of(optimizer), name, version
 
     def capabilities(self) -> Capabilities:
-        algorithms: dict[str, list[str] | None] = dict.fromkeys(_ALWAYS_GIVEN)
-        return Capabilities(name=self._name, algorithms=algorithms, profiles=["float32"])
+        algorithms: dict[str, list[str] | None] = dict.fromkeys(ALWAYS_GIVEN)
+        return Capabilities(
+            name=self._name, version=self._version, algorithms=algorithms, profiles=["float32"]
+        )
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
         if case.param is None:
             raise NotCovered("several parameters")
         grads = np.array([gradient.numpy() for gradient in case.gradients])
-        seen = self.box.observe(Probe.corner(case.param.shape, grads, case.start()))
+        try:
+            seen = self.box.observe(Probe.corner(case.param.shape, grads, case.start()))
+        except Unanswered as error:
+            raise PortError(str(error)) from None
         return [{"update": update.reshape(case.param.shape)} for update in seen.updates]
 
 
@@ -208,5 +217,5 @@ def _needs_two_arguments(function: Any) -> bool:
         parameters = inspect.signature(function).parameters.values()
         positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         needed = sum(each.default is each.empty for each in positional)
-        return needed == 2 and not inspect.isclass(function)
+        return needed == 2 and not inspect.isclass(getattr(function, "func", function))
     return False

@@ -41,6 +41,10 @@ class Designer:
         for scale in SCALES:
             yield self.probe(square, 8, scale)
         if (merge := structure.layout.get("merge", 0)) >= 16 and not self.is_narrow:
+            if self.is_soap:  # Two entries of a vector leave no null space to choose a basis in.
+                grads = correlated(self.random, structure.start + 20, (1, 2))
+                grads[0] = (1, 0)
+                yield Probe.corner((4, 4), grads)
             yield self.probe((4, 4), 20)
             yield self.probe((4, min(merge, 128) // 4), 8)
         longest = self.longest
@@ -94,30 +98,13 @@ class Designer:
         steps += 0 if is_long else start - 1 - quiet
         support = self.support(shape, is_long)
         sides = tuple(map(len, support))
-        grads = scale * self.gradients(steps, sides)
+        grads = scale * correlated(self.random, steps, sides)
         if has_jumps:
             grads[-14] = 0
             grads[-9:] *= 30
-        param = 0 if quiet else self.random.standard_normal(sides) * self.param_size(scale)
+        size = 0 if quiet else param_size(self.description, scale)
+        param = size * self.random.standard_normal(sides)
         return Probe.scattered(shape, support, grads, param, quiet)
-
-    def param_size(self, scale: float) -> float:
-        """Large enough for its decay to show, and small enough not to round the update away."""
-        options: dict[str, Any] = self.description.options
-        follows_gradient = options.get("graft") == "sgd"
-        return float(3 * options.get("lr", 1e-3) * (scale if follows_gradient else 1))
-
-    def gradients(self, steps: int, sides: Shape) -> Floats:
-        """Noise about a mean that swings, with a dense covariance along each axis."""
-        swings = np.cos(np.arange(steps) / 3).reshape(-1, *[1] * len(sides))
-        grads = self.random.standard_normal((steps, *sides))
-        grads += swings * self.random.standard_normal(sides)
-        for axis, length in enumerate(sides, 1):
-            rotation = np.linalg.qr(self.random.standard_normal((length, length))).Q
-            mixing = rotation * np.geomspace(1, 0.3, length)
-            grads = np.moveaxis(np.moveaxis(grads, axis, -1) @ mixing.T, -1, axis)
-        grads[0] = mixed(self.random, 1, sides)[0] / 2  # It may give the only root for long.
-        return grads
 
     def support(self, shape: Shape, is_long: bool) -> list[Floats]:
         """Every entry, unless that is too slow, or leaves SOAP a null space to choose a basis in."""
@@ -148,3 +135,23 @@ class Designer:
             return np.array(piece[:count])
         inner = self.random.choice(piece[1:-1], count - 2, replace=False)
         return np.sort([piece[0], *inner, piece[-1]]).astype(int)
+
+
+def param_size(description: Description, scale: float) -> float:
+    """Large enough for its decay to show, and small enough not to round the update away."""
+    options: dict[str, Any] = description.options
+    follows_gradient = options.get("graft") == "sgd"
+    return float(3 * options.get("lr", 1e-3) * (scale if follows_gradient else 1))
+
+
+def correlated(random: np.random.Generator, steps: int, sides: Shape) -> Floats:
+    """Noise about a mean that swings, with a dense covariance along each axis."""
+    swings = np.cos(np.arange(steps) / 3).reshape(-1, *[1] * len(sides))
+    grads = random.standard_normal((steps, *sides))
+    grads += swings * random.standard_normal(sides)
+    for axis, length in enumerate(sides, 1):
+        rotation = np.linalg.qr(random.standard_normal((length, length))).Q
+        mixing = rotation * np.geomspace(1, 0.3, length)
+        grads = np.moveaxis(np.moveaxis(grads, axis, -1) @ mixing.T, -1, axis)
+    grads[0] = mixed(random, 1, sides)[0] / 2  # It may give the only root for long.
+    return grads

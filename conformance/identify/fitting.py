@@ -6,10 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shampoo_ref.conformance.conventions.shared import WITH_ROOTS
 from shampoo_ref.conformance.identify import polynomials
 from shampoo_ref.conformance.identify.boxes import Box, Unanswered
-from shampoo_ref.conformance.identify.guesses import ABSENT, DECAYS, NO_EPS, Guess, changed, numbers_of
-from shampoo_ref.conformance.identify.prediction import norms
+from shampoo_ref.conformance.identify.guesses import (
+    ABSENT,
+    DECAYS,
+    NO_EPS,
+    Guess,
+    changed,
+    description_of,
+    numbers_of,
+)
+from shampoo_ref.conformance.identify.prediction import norms, predict
 from shampoo_ref.conformance.identify.probes import (
     LOUD,
     Observation,
@@ -25,8 +34,10 @@ from shampoo_ref.conformance.model import Floats
 _STEPS = 14
 # A fit this close is exact, up to float32's rounding.
 _EXACT = 5e-5
-_SCALES = 2.0 ** np.arange(4, -41, -4)
+_SCALES = 2.0 ** np.arange(4, -53, -4)
+_FAINTEST = 2.0**-40
 _MUON_SIDE = 32
+_RESTARTS = ((0.97, 0.8), (0.97, 0.99), (0.5, 0.7))
 _NEARLY_A_SUM = 1 - 5e-6
 
 
@@ -81,26 +92,44 @@ class Fitter:
         for kind in kinds:
             yield from kind()
 
-    def small_numbers(self, guess: Guess) -> Iterator[Observation]:
-        """Probes on which a ridge, a decay or an ε first shows, and then dominates."""
-        steps, side = self.steps(6), self.corner
+    def small_numbers(self, guess: Guess) -> Iterator[tuple[Observation, bool]]:
+        """Probes on which a ridge, a decay or an ε first shows, and then dominates.
+
+        Each comes with whether it is a usual one. The others only settle what those have begun.
+        """
+        steps, side, is_soap = self.steps(6), self.corner, guess["algorithm"] == "soap"
         if "shrink" not in guess:
             start = self.random.uniform(1, 2, side) * np.eye(side)
-            yield self.observe(2.0**-6 * diagonal(self.random, 6, [1] * side), start, quiet=0)
-        if guess["algorithm"] == "soap":
-            # A solver that adds an ε of its own leaves the last entry in place, whatever its size.
-            last = [np.array([length - 1]) for length in self.shape]
-            for scale in _SCALES:
-                yield self.box.observe(
-                    Probe.scattered(self.shape, last, scale * single_entry(self.random, 7))
-                )
-            return
-        if guess["algorithm"] != "muon" and not guess.get("diagonal"):
+            for scale in (2.0**-6, 2.0**-14):
+                yield self.observe(scale * diagonal(self.random, 6, [1] * side), start, 0), True
+        if guess["algorithm"] in WITH_ROOTS and not guess.get("diagonal"):
             for weak in 2.0 ** -np.arange(3, 14, 2):
                 strengths = [1, weak, 0.8, 2 * weak][:side]
-                yield self.observe(LOUD * diagonal(self.random, steps, strengths))
+                yield self.observe(LOUD * diagonal(self.random, steps, strengths)), True
+        # A solver that adds an ε of its own leaves SOAP's last entry in place, whatever its size.
+        last = [np.array([length - 1]) for length in self.shape]
         for scale in _SCALES:
-            yield self.observe(scale * diagonal(self.random, steps, [1, 0.3, 0.1, 0.6][:side]))
+            if is_soap:
+                grads = scale * single_entry(self.random, 7)
+                seen = self.box.observe(Probe.scattered(self.shape, last, grads))
+            else:
+                seen = self.observe(scale * diagonal(self.random, steps, [1, 0.3, 0.1, 0.6][:side]))
+            yield seen, bool(scale >= _FAINTEST)
+
+    def with_cutoff(self, guess: Guess) -> tuple[Guess, list[Observation]]:
+        """With a pseudo-inverse's cutoff found by bisection, and a probe on either side of it."""
+
+        def observe(share: float) -> Observation:
+            return self.observe(LOUD * np.array([np.diag([1, share**0.5])] * self.steps(2)))
+
+        low, high = guess["pseudo_inverse"] / 30, min(30 * guess["pseudo_inverse"], 0.5)
+        forms = [description_of(guess | {"pseudo_inverse": cutoff}) for cutoff in (low / 2, 0.9)]
+        while high > low * (1 + 1e-5):
+            seen = observe(middle := (low * high) ** 0.5)
+            kept, dropped = (np.linalg.norm(predict(form, seen) - seen.updates) for form in forms)
+            low, high = (low, middle) if kept < dropped else (middle, high)
+        around = [observe(low * (1 - 1e-4)), observe(high * (1 + 1e-4))]
+        return guess | {"pseudo_inverse": low}, around
 
     def _measure_direction_and_decay(self) -> None:
         moves = self.single.updates.ravel()
@@ -139,8 +168,18 @@ class Fitter:
             if scored.worst < _EXACT:
                 yield scored
             tried.append(scored)
-        if all(scored.worst >= _EXACT for scored in tried):
-            yield from sorted(tried, key=lambda scored: scored.cost)[:2]
+        if any(scored.worst < _EXACT for scored in tried):
+            return
+        # A cap or a sort can trap a fit, so the plainest and the best start again elsewhere.
+        again = [*tried[:16], *sorted(tried, key=lambda scored: scored.cost)[:4]]
+        for scored, (theta, beta) in itertools.product(again * ("theta" in names), _RESTARTS):
+            guess = scored.guess | {"theta": theta, "beta": beta}
+            tried.append(
+                self.search.fit(guess, evidence, [n for n in numbers_of(guess) if n in names])
+            )
+            if tried[-1].worst < _EXACT:
+                break
+        yield from sorted(tried, key=lambda scored: scored.cost)[:2]
 
     # Shampoo
 
@@ -186,8 +225,8 @@ class Fitter:
             {"graft": "sgd"},
             {"graft": "adagrad", "graft_eps": NO_EPS},
         ]
-        kl = {"algorithm": "kl_shampoo", "exponents": 0.5}
-        roots = [{}, {"summed_factors": True}, kl, {"exponents": 0.3}]
+        kl: Guess = {"algorithm": "kl_shampoo", "exponents": 0.5}
+        roots: list[Guess] = [{}, {"summed_factors": True}, kl, {"exponents": 0.3}]
         roots.append({"summed_factors": True, "exponents": 0.3})
         can_lack_graft = self.structure.start == 1 or self.structure.every > 1
         schedules = self._schedules(has_graft=False) if can_lack_graft else []
@@ -208,13 +247,15 @@ class Fitter:
         exponent = guess.get("exponents", 0.25)
         sides = {"exponents": ABSENT, "left": 1.1 * exponent, "right": 0.9 * exponent}
         if not has_graft:
-            forms = [{}, sides] if "exponents" in guess else [{}, {"p": 1.0}, {"q": 1.0}, {"p": 3.0}]
+            forms: list[Guess] = (
+                [{}, sides] if "exponents" in guess else [{}, {"p": 1.0}, {"q": 1.0}, {"p": 3.0}]
+            )
             yield from forms
             return
         schedules = [{"start_step": ABSENT} | each for each in self._schedules(has_graft=True)]
         if is_late and self.structure.start > 1:
             schedules += [each | {"separate_graft_momentum": True} for each in schedules]
-        kl = {"algorithm": "kl_shampoo", "exponents": 0.5}
+        kl: Guess = {"algorithm": "kl_shampoo", "exponents": 0.5}
         summed = {"summed_factors": True}
         forms = [{}, summed, kl, {"exponents": 0.3}, {"p": 1.0}, {"q": 1.0}, {"p": 3.0}, sides]
         forms += [summed | form for form in forms[3:]] + [kl | sides]
@@ -239,8 +280,9 @@ class Fitter:
             summed_squares=[ABSENT, True],
             no_bias_correction=[ABSENT, True],
         )
-        faults = ({}, {"SoapCountsItsFirstStep": True}, {"SoapDropsSquares": True})
-        faults += (faults[1] | faults[2],)  # type: ignore[assignment]
+        faults = combinations(
+            SoapCountsItsFirstStep=[ABSENT, True], SoapDropsSquares=[ABSENT, True]
+        )
         variants = (adam | fault for fault in faults for adam in adams)
         scalar = next(self._fits(base, variants, self.scalars, ["theta", "beta"]), None)
         if scalar is None:
@@ -257,17 +299,20 @@ class Fitter:
                 {"basis_refresh": "qr_then_sort"},
                 {"SoapRisingOrder": True},
             )
-            for squares in ({}, {"unsorted_squares": True})
+            for squares in combinations(
+                unsorted_squares=[ABSENT, True], SoapStaleMomentum=[ABSENT, True]
+            )
         ]
         factors: list[Guess] = [{"factor_beta": scalar.guess["beta"]}, {"summed_factors": True}]
         if "summed_squares" in scalar.guess:
             factors.reverse()
         tried = [
-            self.search.score(scalar.guess | basis | factor, [dense], free_lr=False)
+            self.search.score(changed(scalar.guess, basis | factor), [dense], free_lr=False)
             for basis in bases
-            for factor in [*factors, {"factor_beta": 0.7}, {"factor_beta": 0.95}]
+            for factor in [*factors, *({"factor_beta": beta} for beta in (0.7, 0.93, 0.99))]
         ]
-        ranked = [scored.guess for scored in sorted(tried, key=lambda scored: scored.cost)]
+        distinct = {round(scored.cost, 9): scored.guess for scored in reversed(tried)}
+        ranked = [distinct[cost] for cost in sorted(distinct)]
         for scored in self._fits({}, ranked[:12], [dense], ["factor_beta"]):
             yield Candidate(scored.guess, [self.single, dense])
 
@@ -302,7 +347,9 @@ class Fitter:
             values = np.exp(self.random.uniform(-self.random.uniform(2, 9), 0, side))
             values[0] = 10 ** self.random.uniform(0, 1)
             firsts.append(observe(LOUD * np.diag(values)[None]))
-        inputs = [seen.probe.grads[0].diagonal() / np.linalg.norm(seen.probe.grads) for seen in firsts]
+        inputs = [
+            seen.probe.grads[0].diagonal() / np.linalg.norm(seen.probe.grads) for seen in firsts
+        ]
         outputs = [seen.updates.reshape(side, side).diagonal() for seen in firsts]
         iteration = polynomials.best(np.concatenate(inputs), np.concatenate(outputs), base)
         guess = self.search.fit(base | iteration, firsts, numbers_of(iteration)).guess
@@ -312,8 +359,16 @@ class Fitter:
         dense = observe(LOUD * grads)
         forms: list[Guess] = [{}, {"nesterov": False}, {"nesterov_as_sum": True}]
         forms.append({"split_bias_correction": True})
-        scanned = [self.search.scan(guess | form, [dense], "theta", False) for form in forms]
-        fitted = [self.search.fit(each.guess, [dense], ["theta"]) for each in scanned]
+        # The iteration's ripples would trap a fit, but its singular vectors follow θ smoothly.
+        steps = dense.updates + base.get("shrink", 0) * dense.before
+        left, _, right = np.linalg.svd(np.nan_to_num(steps).reshape(grads.shape))
+        polar = Observation(dense.probe, 0 * dense.before, (left @ right).reshape(steps.shape))
+        fitted = []
+        for form in forms:
+            exact = changed(base, form | {"iterations": "exact", "shrink": ABSENT})
+            scanned = self.search.scan(exact, [polar], "theta").guess
+            theta = self.search.fit(scanned, [polar], ["theta"]).guess["theta"]
+            fitted.append(self.search.fit(guess | form | {"theta": theta}, [dense], ["theta"]))
         best = min(fitted, key=lambda each: each.cost + 0.05 * len(each.guess))
         yield Candidate(self.search.score(best.guess, [dense, *firsts]).guess, [dense, *firsts[:6]])
 

@@ -82,9 +82,9 @@ def guess_of(description: Description) -> Guess:
     guess |= description.options | description.conventions
     for name, parts in _LISTS.items():
         values = guess.get(name)
-        if isinstance(values, list) and len(values) == len(parts):
-            if not isinstance(values[0], list):
-                guess |= dict(zip(parts, map(float, guess.pop(name)), strict=True))
+        is_flat = isinstance(values, list) and not any(isinstance(x, list) for x in values)
+        if is_flat and len(guess[name]) == len(parts):
+            guess |= dict(zip(parts, map(float, guess.pop(name)), strict=True))
     return guess | dict.fromkeys(description.mistakes, True)
 
 
@@ -108,6 +108,8 @@ def _choices(guess: Guess) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {"state_dtype": [ABSENT, "float32"]}
     if "merge" not in guess or not isinstance(guess["merge"], int) or guess["merge"] < 16:
         found["merge"] = ["first", "last", 4, 6, 8, 9, 10, 12, 14, 15]
+    if isinstance(guess.get("block_size"), list):  # An axis without fill hides its blocks.
+        found["block_size"] = [size for size in guess["block_size"] if isinstance(size, int)]
     if algorithm in ("adamw_shampoo", "kl_shampoo"):
         found |= {"nesterov": [ABSENT, True], "bias_correction": [ABSENT, True]}
     if algorithm == "muon":
@@ -130,11 +132,16 @@ def scans(guess: Guess) -> Iterator[Move]:
     if algorithm == "full_matrix_adagrad":
         yield Move({}, "delta")
     elif algorithm == "muon" and not guess.get("diagonal"):
-        yield Move({"norm_eps_clamped": ABSENT}, "norm_eps_added")
-        yield Move({"norm_eps_added": ABSENT}, "norm_eps_clamped")
+        # Without Nesterov, a bias correction shows only beside an ε.
+        corrections = _one_of("split_bias_correction") if guess.get("nesterov") is False else [{}]
+        for form in corrections:
+            yield Move(form | {"norm_eps_clamped": ABSENT}, "norm_eps_added")
+            yield Move(form | {"norm_eps_added": ABSENT}, "norm_eps_clamped")
     elif algorithm in WITH_ROOTS and not guess.get("diagonal"):
         plain = {"pseudo_inverse": ABSENT}
         yield Move(plain | {"relative_eps": ABSENT}, "eps")
+        if "relative_eps" in guess:
+            yield Move(plain | {"relative_eps": ABSENT, "eps": NO_EPS}, "relative_ridge")
         yield Move(plain, "relative_ridge")
         yield Move(plain | {"relative_eps": True, "relative_ridge": ABSENT}, "eps")
         yield Move({"left": ABSENT, "right": ABSENT, "p": ABSENT}, "exponents")
@@ -149,6 +156,8 @@ def scans(guess: Guess) -> Iterator[Move]:
     for name in DECAYS:
         if name in guess or (name, algorithm) == ("factor_beta", "soap"):
             yield Move({}, name)
+    if "summed_factors" in guess:
+        yield Move({"summed_factors": ABSENT}, "factor_beta" if algorithm == "soap" else "beta")
 
 
 def mistakes(guess: Guess) -> Iterator[Move]:

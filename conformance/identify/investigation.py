@@ -11,7 +11,7 @@ from shampoo_ref.conformance.identify import readings, structure
 from shampoo_ref.conformance.identify.boxes import Box, TooCostly, Unanswered
 from shampoo_ref.conformance.identify.confirmation import Designer
 from shampoo_ref.conformance.identify.fitting import Candidate, Fitter, has_not_started
-from shampoo_ref.conformance.identify.guesses import Guess, description_of
+from shampoo_ref.conformance.identify.guesses import Guess
 from shampoo_ref.conformance.identify.prediction import Judgement, judge
 from shampoo_ref.conformance.identify.probes import Observation, Probe, shape_text
 from shampoo_ref.conformance.identify.search import Search
@@ -19,9 +19,10 @@ from shampoo_ref.conformance.identify.structure import Structure
 from shampoo_ref.conformance.model import Description, Reach
 from shampoo_ref.conformance.ports.plain import Shape
 
-# In steps of a small block, of which about 6,000 take a second.
-_BUDGET = 120_000
-_CONFIRMATIONS = 4
+# In steps of a small block, of which about 25,000 take a second.
+_BUDGET = 350_000
+_CONFIRMATIONS = 5
+_MOST_UNEXPLAINED = 3
 
 
 class Parting(NamedTuple):
@@ -107,7 +108,7 @@ def _best_candidate(fitter: Fitter) -> Candidate:
         if search.is_explained(*candidate):
             return candidate
         tried.append(candidate)
-        if search.budget < _BUDGET / 2:
+        if search.budget < 0.6 * _BUDGET:
             break
 
     def mean_cost(candidate: Candidate) -> float:
@@ -126,16 +127,27 @@ def _with_small_numbers(fitter: Fitter, candidate: Candidate) -> Candidate:
     search, guess, evidence = fitter.search, candidate.guess, list(candidate.evidence)
     if not search.is_explained(guess, evidence):
         return candidate
-    misses = 0
-    for seen in fitter.small_numbers(guess):
-        evidence.append(seen)
-        if search.parting(guess, seen) is not None:
-            guess = search.repair(guess, evidence)
-            # Where two numbers first show together, the next probe helps to tell them apart.
-            misses = 0 if search.is_explained(guess, evidence) else misses + 1
-            if misses > 2:
-                break
-    return Candidate(guess, evidence)
+    # A number that barely shows is hard to find. The next probe, which it dominates, goes first.
+    unexplained: list[Observation] = []
+    for seen, is_usual in fitter.small_numbers(guess):
+        if len(unexplained) > _MOST_UNEXPLAINED or not (is_usual or unexplained):
+            break
+        unexplained.insert(0, seen)
+        if not search.is_explained(guess, unexplained):
+            is_last = len(unexplained) > _MOST_UNEXPLAINED
+            repaired = search.repair(guess, [*evidence, *unexplained], is_thorough=is_last)
+            if "pseudo_inverse" in repaired:
+                repaired, _ = fitter.with_cutoff(repaired)
+            if not search.is_explained(repaired, [*evidence, *unexplained]):
+                guess = repaired if search.is_explained(repaired, evidence) else guess
+                continue
+            guess = repaired
+        evidence += reversed(unexplained)
+        unexplained = []
+    if "pseudo_inverse" in guess and not unexplained:
+        guess, around = fitter.with_cutoff(guess)
+        evidence += around
+    return Candidate(guess, [*evidence, *reversed(unexplained)])
 
 
 def _confirmed(fitter: Fitter, candidate: Candidate, report: Callable[[str], None]) -> Findings:
@@ -229,7 +241,9 @@ def _reached(description: Description, structure: Structure, judged: list[Judged
         return Findings(description, structure, False, hidden=hidden)
     typical = float(f"{np.median(tolerances):.1g}")
     reach = Reach(shapes=list(dict.fromkeys(shapes)), steps=steps, tolerance=typical)
-    return Findings(msgspec.structs.replace(description, reach=reach), structure, True, hidden=hidden)
+    return Findings(
+        msgspec.structs.replace(description, reach=reach), structure, True, hidden=hidden
+    )
 
 
 def _parting(description: Description, evidence: list[Observation]) -> Parting | None:

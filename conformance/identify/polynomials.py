@@ -10,6 +10,7 @@ from shampoo_ref.conformance.model import Floats
 from shampoo_ref.conformance.oracle.float64 import iterated
 
 MOST_ITERATIONS = 12
+_RESTARTS = 8
 # Published coefficients that change from one iteration to the next. The last set is repeated.
 SCHEDULES = {
     "modded-nanogpt's": [
@@ -53,17 +54,25 @@ def best(inputs: Floats, outputs: Floats, guess: Guess) -> Guess:
         steps = given if isinstance(given[0], list) else [given] * options.get("iterations", 5)
         safety = options.get("norm_safety_factor", 1)
         # An extra setting has to pay for itself.
-        return float(_errors(iterated(inputs / safety, steps), outputs)) * 1.1 ** (safety != 1)
+        return float(_errors(iterated(inputs / safety, steps), outputs) * 1.1 ** (safety != 1))
 
     with np.errstate(all="ignore"):
         known = min(_known(), key=error)
         if error(known) < _NOISE[guess["precision"]] / (1 if "norm_safety_factor" in known else 2):
             return known
-        safeties = [known | {"norm_safety_factor": float(x)} for x in np.linspace(0.9, 1.3, 81)]
-        known = min([known, *safeties], key=error)
-        fits = [_free(inputs, outputs, count) for count in range(1, MOST_ITERATIONS + 1)]
+        for spacing in 0.005 / 10.0 ** np.arange(4):
+            factors = known.get("norm_safety_factor", 1) + spacing * np.arange(-20, 61)
+            safeties = [known | {"norm_safety_factor": factor} for factor in factors.tolist()]
+            known = min([known, *safeties], key=error)
+        fits = [_free(inputs, outputs, count, 0) for count in range(1, MOST_ITERATIONS + 1)]
+        for seed in range(1, _RESTARTS):
+            fits.sort(key=lambda fit: fit[0])
+            if min(fits[0][0], error(known)) < _NOISE[guess["precision"]]:
+                break
+            counts = {5, *(options["iterations"] for _, options in fits[:3])}
+            fits += [_free(inputs, outputs, count, seed) for count in counts]
         least, free = min(fits, key=lambda fit: fit[0])
-    return free if least < error(known) / 2 else known
+    return free if least + 1e-5 < error(known) / 2 else known
 
 
 def _known() -> Iterator[Guess]:
@@ -77,9 +86,9 @@ def _known() -> Iterator[Guess]:
                 yield options | {"coefficients": (steps + steps[-1:] * count)[:count]}
 
 
-def _free(inputs: Floats, outputs: Floats, count: int) -> tuple[float, Guess]:
+def _free(inputs: Floats, outputs: Floats, count: int, seed: int) -> tuple[float, Guess]:
     """Any one set. The error has many minima, so random draws gather round the best few."""
-    random, inputs, outputs = np.random.default_rng(count), inputs[:96], outputs[:96]
+    random, inputs, outputs = np.random.default_rng([count, seed]), inputs[:96], outputs[:96]
     # The slope at 0, the value at 1, and the last coefficient.
     draws = random.uniform([1.2, 0.4, 0], [4.6, 1.4, 3.6], (2000, 3))
     for spread in 0.2 * 0.6 ** np.arange(16):

@@ -13,7 +13,7 @@ from shampoo_ref.conformance.family import family_for, load_family
 from shampoo_ref.conformance.identify.probes import FLOAT32_EPSILON, Observation, Probe
 from shampoo_ref.conformance.model import Description, Floats, Precision, Profile
 from shampoo_ref.conformance.oracle.float64 import Perturbed, Wide
-from shampoo_ref.conformance.ports.plain import Block, PlainPort, Run, Shape
+from shampoo_ref.conformance.ports.plain import Block, Mixin, PlainPort, Run, Shape
 
 # What is allowed on top of rounding, for numbers that were fitted and for iterative solvers.
 BASE_TOLERANCE = 3e-4
@@ -63,25 +63,42 @@ class _Supported(PlainPort):
 
 
 class Model:
-    """A description at work on one probe. It keeps its own state, but not its own parameter."""
+    """A description at work on one probe. It keeps its own state, but not its own parameter.
 
-    def __init__(self, description: Description, probe: Probe, noise: "Noise | None" = None):
-        algorithm, options = description.algorithm, description.options
-        family = load_family(family_for(algorithm, options))
+    `schedule` is as in `Observation`. `rounding` is the arithmetic that makes the `noise`.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        probe: Probe,
+        schedule: Sequence[dict[str, Any]] = (),
+        noise: "Noise | None" = None,
+        rounding: Mixin = Perturbed,
+    ) -> None:
+        algorithm, self._options = description.algorithm, description.options
+        ever = self._options | {n: x for step in schedule for n, x in step.items() if x}
+        family = load_family(family_for(algorithm, ever))
         mistakes = [port for port in family.mistakes if port.__name__ in description.mistakes]
-        conventions = acting(description.conventions, algorithm, options)
-        arithmetic = [_Supported, Perturbed, Wide] if noise else [_Supported, Wide]
+        conventions = acting(description.conventions, algorithm, ever)
+        arithmetic: list[Mixin] = [_Supported, rounding, Wide] if noise else [_Supported, Wide]
         self.port = port_with(family.plain, conventions, mistakes, arithmetic)
         cast(_Supported, self.port).probe = probe
         if noise:
             cast(Perturbed, self.port).disturb(*noise)
-        self.port.prepare(algorithm, options, cast(Profile, options.get("state_dtype", "float64")))
-        self.run, self._lr = Run(self.port.cut(probe.shape, {}), probe.quiet), self.port.lr
+        self.port.prepare(
+            algorithm, self._options, cast(Profile, ever.get("state_dtype", "float64"))
+        )
+        self.run = Run(self.port.cut(probe.shape, {}), probe.quiet)
+        self._schedule, self._lr = schedule, self.port.lr
 
-    def update(self, param: Floats, grad: Floats, scheduled: dict[str, Any] | None) -> Floats:
-        """The arrays are flat. A scheduled `lr` is a multiple of the description's."""
-        if scheduled:
-            self.port.follow(scheduled | {"lr": self._lr * scheduled.get("lr", 1)})
+    def update(self, param: Floats, grad: Floats, at: int) -> Floats:
+        """That of the next step, which is `at` in the schedule. The arrays are flat."""
+        if self._schedule:
+            scheduled = self._schedule[at]
+            now = self._options | scheduled | {"lr": self._lr * scheduled.get("lr", 1)}
+            given = {n: x for n, x in now.items() if x is not None or n not in scheduled}
+            self.port.options = self.port.read(given)
         return self.port.advance(self.run, param, grad)
 
 
@@ -111,10 +128,10 @@ def predict(description: Description, seen: Observation, noise: Noise | None = N
     grads = seen.probe.grads.reshape(updates.shape)
     try:
         with np.errstate(all="ignore"):
-            model = Model(description, seen.probe, noise)
+            model = Model(description, seen.probe, seen.schedule, noise)
             for k, (param, grad) in enumerate(zip(seen.before, grads, strict=True)):
-                updates[k] = model.update(param, grad, seen.schedule[k] if seen.schedule else None)
-    except (ArithmeticError, IndexError, ValueError):  # A guess need not fit every shape.
+                updates[k] = model.update(param, grad, k)
+    except (ArithmeticError, LookupError, ValueError):  # A guess need not fit every shape.
         pass
     return updates
 
@@ -176,7 +193,10 @@ def tolerances(description: Description, seen: Observation, expected: Floats) ->
     noises = opposite_pairs(_PAIRS, size, ROUNDING[description.precision] if is_narrow else size)
     deviations = [norms(predict(description, seen, noise) - expected) for noise in noises]
     furthest = np.nan_to_num(np.max(deviations, axis=0), nan=math.inf)
-    margin = narrow_margin(seen.probe.start.shape) if is_narrow else MARGIN
     # Relative to the expected update, so that a wrong one cannot change its own tolerance.
-    size_of_step = sizes(dataclasses.replace(seen, updates=expected))
-    return np.asarray(BASE_TOLERANCE + margin * furthest / size_of_step)
+    furthest = furthest / sizes(dataclasses.replace(seen, updates=expected))
+    if not is_narrow:
+        return np.asarray(BASE_TOLERANCE + MARGIN * furthest)
+    # The steps are much alike, and in a long run some step's few samples are all small by chance.
+    pooled = np.maximum(furthest, np.median(furthest))
+    return np.asarray(BASE_TOLERANCE + narrow_margin(seen.probe.start.shape) * pooled)

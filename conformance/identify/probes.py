@@ -71,7 +71,7 @@ class Observation:
     """The parameter before each step of a probe, and its update. Each row is flat.
 
     `epsilon` is that of the parameter's dtype. `schedule` has each step's own options, in which
-    `lr` is a multiple of the description's.
+    `lr` is a multiple of the description's, and None takes an option away.
     """
 
     probe: Probe

@@ -50,6 +50,24 @@ def plainest(search: Search, guess: Guess, evidence: Sequence[Observation], fits
     return rounded if not fits or search.is_explained(rounded, evidence) else guess
 
 
+def nearest_to(
+    search: Search, guess: Guess, given: Guess, evidence: Sequence[Observation]
+) -> Guess:
+    """With each given setting that fits as well, and with short numbers for the others."""
+    now = search.fit(guess, evidence, numbers_of(guess), rounds=3)
+    for name in sorted((guess.keys() | given.keys()) - {"lr"}, key=lambda name: name in given):
+        restored = changed(now.guess, {name: given.get(name, ABSENT)})
+        others = [other for other in numbers_of(restored) if restored[other] != given.get(other)]
+        if restored != now.guess:
+            tried = search.fit(restored, evidence, others, rounds=3)
+            now = tried if is_as_good(tried, now, evidence) else now
+    kept = {name: value for name, value in given.items() if now.guess.get(name) == value}
+    rounded = search.round(now.guess, evidence) | kept
+    rates = [given["lr"], *(shortened("lr", rounded["lr"], digits) for digits in (1, 2, 3, 7))]
+    scores = [search.score(rounded | {"lr": lr}, evidence, free_lr=False) for lr in rates]
+    return next(each.guess for each in scores if is_as_good(each, scores[-1], evidence))
+
+
 def tidied(guess: Guess) -> Description:
     slack = _SLACK[guess.get("precision", "float32")]
     readings = [_rounded(reading, slack) for reading in _readings(guess)]
@@ -59,7 +77,9 @@ def tidied(guess: Guess) -> Description:
             gone = ("theta", "beta", "summed_factors", "nesterov", "bias_correction")
             classic = changed(best, dict.fromkeys(gone, ABSENT)) | {"algorithm": "shampoo"}
             is_averaged = best.get("graft") in ("adam", "rmsprop")
-            best = classic | ({"graft_beta": best.get("graft_beta", best["beta"])} if is_averaged else {})
+            best = classic | (
+                {"graft_beta": best.get("graft_beta", best["beta"])} if is_averaged else {}
+            )
     elif "summed_factors" in best and not _uses_beta(best):
         best = best | {"beta": 0.95}
     description = description_of(best)

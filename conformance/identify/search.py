@@ -1,5 +1,6 @@
 """Change a guess until it reproduces what was seen. `identify` and `replay` both search so."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -30,6 +31,9 @@ _WORST = 10.0
 WORTH = 0.15
 _DECAY_GRID = (0.0, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.99, 0.997, 0.999)
 _REPAIRS = 5
+_PAIRED = 8
+# float32 moves a number such as 1 − 0.999 by up to this share.
+_NEAR = 3e-5
 
 
 class Scored(NamedTuple):
@@ -112,20 +116,26 @@ class Search:
         low, high = RANGES[name]
         spacing = min(1, (high - low) / 12)
         found = best(10.0 ** np.arange(low, high, spacing))
-        # A cutoff has no slope for `fit` to follow.
-        for _ in range(4 if name == "pseudo_inverse" else 1):
-            spacing /= 3
-            found = best(found.guess[name] * 10 ** (spacing * np.arange(-2, 3)))
+        # A cutoff has no slope for `fit` to follow, and Muon's iteration has ripples.
+        is_rough = name == "pseudo_inverse" or guess["algorithm"] == "muon"
+        for points in (12, 4, 4) if is_rough else (3,):
+            spacing /= points
+            found = best(found.guess[name] * 10 ** (spacing * np.arange(1 - points, points)))
         return found
 
-    def repair(self, guess: Guess, evidence: Sequence[Observation]) -> Guess:
-        """Make the changes that bring a guess nearer to the evidence, the plainest first."""
+    def repair(
+        self, guess: Guess, evidence: Sequence[Observation], is_thorough: bool = True
+    ) -> Guess:
+        """Make the changes that bring a guess nearer to the evidence, the plainest first.
+
+        Only a thorough repair tries two changes at once.
+        """
         for _ in range(_REPAIRS):
             failing = self._first_failure(guess, evidence)
             if failing is None or self.budget < 0:
                 break
             now = self.score(guess, evidence)
-            better = self._improve(now, failing, evidence)
+            better = self._improve(now, failing, evidence, is_thorough)
             if better.cost > now.cost - WORTH and not self.is_explained(better.guess, evidence):
                 break
             guess = better.guess
@@ -158,7 +168,8 @@ class Search:
             zero = [0.0] if name in DECAYS and value < 0.05 else []
             for candidate in dict.fromkeys([*zero, *usual, *shorter]):
                 tried = self.score(now.guess | {name: candidate}, evidence)
-                if is_as_good(tried, now, evidence):
+                is_near = abs(candidate - value) < _NEAR * abs(value - (name in DECAYS))
+                if is_near or is_as_good(tried, now, evidence):
                     now = tried
                     break
             else:
@@ -166,7 +177,7 @@ class Search:
         return now.guess
 
     def _improve(
-        self, now: Scored, failing: Observation, evidence: Sequence[Observation]
+        self, now: Scored, failing: Observation, evidence: Sequence[Observation], is_thorough: bool
     ) -> Scored:
         guess, found = now.guess, [now]
         # The first observation holds `lr` in place.
@@ -188,19 +199,33 @@ class Search:
             switched = by_switch(move)
             if abs(switched.cost - unchanged) < 1e-6:
                 return switched
-            return self.fit(switched.guess, pair, numbers_of(switched.guess), rounds=4)
+            return self.fit(switched.guess, pair, numbers_of(switched.guess), rounds=8)
+
+        def pairs() -> Iterator[Move]:
+            """Of the changes that show first on this observation. One can hide another's gain."""
+            earlier, new = evidence[:1], []
+            limit = self.score(guess, earlier, free_lr=False).cost + WORTH
+            for move in [*guesses.switches(guess), *guesses.mistakes(guess)]:
+                if self.score(changed(guess, move.changes), earlier, free_lr=False).cost < limit:
+                    cost = by_switch(move).cost
+                    new += [(cost, move.changes)] * (abs(cost - unchanged) > 1e-6)
+            best = [changes for _, changes in sorted(new, key=lambda each: each[0])[:_PAIRED]]
+            yield from (Move(one | other) for one, other in itertools.combinations(best, 2))
 
         unchanged = self.score(guess, pair).cost
-        tiers = [
+        tiers: list[tuple[Callable[[Move], Scored], Iterable[Move]]] = [
             (by_switch, list(guesses.switches(guess))),
             (by_scan, list(guesses.scans(guess))),
             (by_switch, list(guesses.mistakes(guess))),
+            (by_switch, pairs()),
             (by_refit, [Move({}), *guesses.switches(guess), *guesses.mistakes(guess)]),
         ]
-        if _work(failing) > 100:  # A long run shows first that a number is slightly off.
+        if work(failing) > 100:  # A long run shows first that a number is slightly off.
             found.append(refitted(guess))
-        for attempt, moves in tiers:
+        for attempt, moves in tiers if is_thorough else tiers[:3]:
             if self.is_explained(min(found, key=_cost).guess, evidence):
+                break
+            if self.budget < 0:
                 break
             tried = [attempt(move) for move in moves if self.budget >= 0]
             promising = sorted((t for t in tried if t.cost < unchanged - WORTH), key=_cost)
@@ -223,7 +248,7 @@ class Search:
         return None
 
     def _parting(self, guess: Guess, seen: Observation) -> int | None:
-        self.budget -= _work(seen)
+        self.budget -= work(seen)
         return judge(description_of(guess), seen).parting
 
     def _evaluate(
@@ -232,7 +257,7 @@ class Search:
         description = description_of(changed(guess, {"shrink": ABSENT}))
         predicted, targets = [], []
         for seen in evidence:
-            self.budget -= _work(seen)
+            self.budget -= work(seen)
             shrinks = np.full((len(seen.before), 1), guess.get("shrink", 0.0))
             shrinks[0] *= "no_decay_on_first_step" not in guess
             scale = sizes(seen)[:, None]
@@ -297,12 +322,12 @@ def _gain(predicted: Sequence[Floats], targets: Sequence[Floats]) -> float:
 
 
 def _bounded(rows: Floats) -> Floats:
-    return np.clip(np.nan_to_num(rows, nan=1e30), -1e30, 1e30)
+    return np.asarray(np.clip(np.nan_to_num(rows, nan=1e30), -1e30, 1e30))
 
 
 def _cost(scored: Scored) -> float:
     return scored.cost
 
 
-def _work(seen: Observation) -> float:
+def work(seen: Observation) -> float:
     return float(len(seen.before) * (1 + seen.before.shape[1] / 100))

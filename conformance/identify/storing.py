@@ -12,6 +12,7 @@ from shampoo_ref.conformance.family import family_for, load_family
 from shampoo_ref.conformance.model import Description
 from shampoo_ref.conformance.ports.backends.base import METHODS
 from shampoo_ref.conformance.ports.peers.field import findings
+from shampoo_ref.conformance.vectors import read_text
 
 _SIZE_LIMIT = 2**20
 _MOST_ENTRIES, _MOST_STEPS, _LONGEST = 10**6, 10**4, 4096
@@ -27,9 +28,7 @@ def read_description(source: str | os.PathLike[str]) -> Description:
     if not path.exists() and str(source) in findings():
         return findings()[str(source)].description
     try:
-        if path.stat().st_size > _SIZE_LIMIT:
-            raise ValueError("it is larger than 1 MiB, and a description takes a few lines")
-        text = path.read_text("utf-8-sig")
+        text = read_text(path, _SIZE_LIMIT)
         version = msgspec.json.decode(text, type=dict[str, Any]).get("version")
         if version != 1:
             raise ValueError(f"it has format version {version!r}; this release reads 1")
@@ -44,11 +43,12 @@ def require_usable(description: Description) -> None:
     algorithm, options = description.algorithm, description.options
     if algorithm not in METHODS:
         raise ValueError(f"algorithm must be one of {', '.join(METHODS)}; got {algorithm!r}")
-    METHODS[algorithm].create(**options)
     try:
         require_valid(description.conventions)
     except ValueError as error:
         raise ValueError(f"it has {error}") from None
+    fixed = description.conventions.get("fixed")
+    METHODS[algorithm].create(**options | (fixed if isinstance(fixed, dict) else {}))
     known = [port.__name__ for port in load_family(family_for(algorithm, options)).mistakes]
     for name in description.mistakes:
         if name not in known:

@@ -5,6 +5,7 @@ That is called fill here. It shows the start, the refreshes, merging, blocks and
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -164,7 +165,7 @@ def _find_max_dim(box: Box, structure: Structure, length: int) -> None:
         if "max_dim" in structure.layout or length <= side or not mixes(axis, side):
             continue
         if not mixes(axis, length):
-            low, _ = _threshold(lambda n, axis=axis: mixes(axis, n), side, length)  # type: ignore[misc]
+            low, _ = _threshold(functools.partial(mixes, axis), side, length)
             structure.layout["max_dim"] = low
         return  # One limit serves every axis.
 

@@ -28,7 +28,8 @@ _TITLES = {
 def report(findings: Findings) -> str:
     parts = _match(findings) if findings.matches else _miss(findings)
     return "\n".join(
-        textwrap.fill(part, 100, subsequent_indent="  " if part[0] in "- " else "") for part in parts
+        textwrap.fill(part, 100, subsequent_indent="  " if part[0] in "- " else "")
+        for part in parts
     )
 
 
@@ -65,6 +66,8 @@ def contrasts(found: Description, wanted: Description) -> Iterator[str]:
     """One line for each way in which one description differs from another."""
     if found.algorithm != wanted.algorithm:
         yield f"- It is {title(found)}, and not {title(wanted)}."
+    ours: Any
+    theirs: Any
     for name in found.options | wanted.options:
         ours, theirs = (each.options.get(name, "its default") for each in (found, wanted))
         if not _is_same(ours, theirs):
@@ -79,6 +82,8 @@ def contrasts(found: Description, wanted: Description) -> Iterator[str]:
             else:
                 text = f"{name} is {spelled(ours)}, and not {spelled(theirs)}"
             yield f"- {text}: {meaning(CONVENTIONS[name])}."
+    if found.precision != wanted.precision:
+        yield f"- It iterates in {found.precision}, and not in {wanted.precision}."
     for name in sorted(set(found.mistakes) ^ set(wanted.mistakes)):
         yield f"- It {'has' if name in found.mistakes else 'lacks'} the mistake {name}."
 
@@ -93,7 +98,9 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def _match(findings: Findings) -> Iterator[str]:
     description = findings.description
-    precision = "" if description.precision == "float32" else f", iterated in {description.precision}"
+    precision = (
+        "" if description.precision == "float32" else f", iterated in {description.precision}"
+    )
     yield f"It matches {title(description)}{precision}. Our equivalent call is"
     yield f"  {call(description)}"
     listed = list(differences(description))
@@ -158,7 +165,10 @@ def _untold(findings: Findings) -> Iterator[str]:
     description, structure = findings.description, findings.structure
     options: dict[str, Any] = description.options
     conventions = description.conventions
-    if options.get("weight_decay") and not conventions.keys() & {"coupled_decay", "decay_in_momentum"}:
+    if options.get("weight_decay") and not conventions.keys() & {
+        "coupled_decay",
+        "decay_in_momentum",
+    }:
         yield "Decay after the step looks like ordinary decay with a slightly smaller lr."
     if "momentum_after" in conventions:
         yield "A momentum that is a sum looks like an average with a larger lr."

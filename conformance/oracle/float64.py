@@ -25,7 +25,7 @@ from shampoo_ref.conformance.model import (
     Profile,
     Rule,
 )
-from shampoo_ref.conformance.ports.plain import PlainPort
+from shampoo_ref.conformance.ports.plain import Mixin, PlainPort
 
 BFLOAT16_ROUNDING = 2.0**-8
 _TIE = 1e3  # In units of u.
@@ -71,7 +71,7 @@ class Float64Oracle:
         cast(Perturbed, port).disturb(seed, u, of_iteration, of_params)
         return port.answer(case, self.profile)
 
-    def _port(self, case: Case, arithmetic: Sequence[type[PlainPort]]) -> PlainPort:
+    def _port(self, case: Case, arithmetic: Sequence[Mixin]) -> PlainPort:
         if not can_run(case):
             raise ValueError(f"the float64 oracle lacks the tier or an option of {case.id}")
         plain = plain_of(case.algorithm)
@@ -136,7 +136,8 @@ class Accurate(PlainPort):
         # A factor starts as a multiple of I.
         old = factor.rows if isinstance(factor, History) else np.sqrt(factor)
         rows = np.vstack([math.sqrt(keep) * old, math.sqrt(weight) * self.unfold(gradient, axis).T])
-        return History(np.linalg.qr(rows, mode="r") if len(rows) > 2 * len(factor) else rows)
+        is_long = len(rows) > 2 * len(factor)
+        return History(np.asarray(np.linalg.qr(rows, mode="r")) if is_long else rows)
 
     def eigh(self, matrix: Any) -> tuple[Floats, Floats]:
         _, values, vectors = np.linalg.svd(matrix.rows, full_matrices=False)
@@ -168,23 +169,23 @@ class Perturbed(PlainPort):
     def disturb(self, seed: int, size: float, of_iteration: float, of_params: float = 0) -> None:
         """Errors are uniform up to these relative sizes. Negated sizes make opposite errors."""
         self._random = np.random.default_rng(seed)
-        self._size, self._of_iteration, self._of_params = size, of_iteration, of_params
+        self.size, self._of_iteration, self._of_params = size, of_iteration, of_params
 
     def read(self, options: dict[str, Any]) -> dict[str, Any]:
         return {name: self._rounded(value) for name, value in super().read(options).items()}
 
     def stored(self, value: Any) -> Any:
-        return value + self._noise(value, self._size)
+        return value + self.noise(value)
 
     def step(self, param: Floats, grad: Floats) -> Floats:
         return np.asarray(self.stored(super().step(param, self.stored(grad))))
 
     def move(self, param: Floats, update: Floats) -> Floats:
-        seen = update + self._noise(param + update, self._of_params)
+        seen = update + self.noise(param + update, self._of_params)
         return super().move(param, np.where(update == 0, 0, seen))
 
     def matmul(self, left: Floats, right: Floats) -> Floats:
-        errors = self._noise(np.abs(left) @ np.abs(right), self._size)
+        errors = self.noise(np.abs(left) @ np.abs(right))
         return np.asarray(super().matmul(left, right) + errors)
 
     def eigh(self, matrix: Floats) -> tuple[Floats, Floats]:
@@ -193,14 +194,14 @@ class Perturbed(PlainPort):
             return super().eigh(self.stored(matrix))  # It has nothing to solve.
         ones = np.ones_like(matrix)
         largest = np.linalg.eigvalsh(matrix)[-1]
-        values, vectors = super().eigh(matrix + self._noise(largest * ones, self._size))
-        return values, vectors + self._noise(ones, self._size)
+        values, vectors = super().eigh(matrix + self.noise(largest * ones))
+        return values, vectors + self.noise(ones)
 
     def iterate(self, x: Floats, steps: list[list[float]]) -> Floats:
         """In 16 bits, a product is summed in float32, and then rounded like any other result."""
 
         def rounded(array: Floats) -> Floats:
-            return np.asarray(array + self._noise(array, self._of_iteration))
+            return np.asarray(array + self.noise(array, self._of_iteration))
 
         x = rounded(x) * rounded(np.ones(1))  # The norm is rounded too.
         for a, b, c in steps:
@@ -209,7 +210,8 @@ class Perturbed(PlainPort):
             x = rounded(rounded(a * x) + rounded(self.matmul(polynomial, x)))
         return x
 
-    def _noise(self, sizes: Any, share: float) -> Any:
+    def noise(self, sizes: Any, share: float | None = None) -> Any:
+        share = self.size if share is None else share
         return self._random.uniform(-1, 1, np.shape(sizes)) * share * sizes
 
     def _rounded(self, value: Any) -> Any:

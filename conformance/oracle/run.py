@@ -28,6 +28,12 @@ class Block:
     grad: Exact
     state: dict[str, Exact]
 
+    def refuse_all_but(self, *known: str) -> None:
+        """An option that was passed over would make the expected values wrong."""
+        if lacking := self.options.keys() - {"lr", "weight_decay", "merge", *known}:
+            names = ", ".join(sorted(lacking))
+            raise ValueError(f"the mpmath oracle of {self.algorithm} lacks {names}")
+
 
 # Takes one step, and returns the update Δ.
 Oracle = Callable[[Arithmetic, Block], Exact]

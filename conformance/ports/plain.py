@@ -7,6 +7,7 @@ import abc
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,9 +30,9 @@ Shape = tuple[int, ...]
 
 
 class Block(NamedTuple):
-    """`index` says where its entries lie in the flattened parameter."""
+    """`places` says where its entries lie in the flattened parameter."""
 
-    index: Floats
+    places: Floats
     state: dict[str, Floats]
     shape: Shape
 
@@ -126,7 +127,7 @@ class PlainPort(Port):
         update = np.zeros_like(grad)
         for block in run.blocks:
             self.k, self.block, self.state = run.steps, block, block.state
-            update[block.index] = self.step(param[block.index], grad[block.index])
+            update[block.places] = self.step(param[block.places], grad[block.places])
         return update
 
     def step(self, param: Floats, grad: Floats) -> Floats:
@@ -388,6 +389,10 @@ class PlainPort(Port):
 
     def with_norm(self, direction: Floats, norm: float) -> Floats:
         return direction * (norm / (self.norm(direction) or 1))
+
+
+# A class that overrides some methods of `PlainPort`, and need not have the abstract ones.
+Mixin = Callable[[], PlainPort]
 
 
 def frobenius(array: Floats) -> float:

@@ -1,6 +1,7 @@
 """A child process that answers each line with a line, within limits of time and size."""
 
 import atexit
+import codecs
 import contextlib
 import os
 import signal
@@ -76,7 +77,10 @@ class LineProcess:
         with contextlib.suppress(OSError):  # It has left, but may have said something first.
             self._stdin.write(request + b"\n")
             self._stdin.flush()
-        return self._stdout.readline(REPLY_LIMIT + 1)
+        while (line := self._stdout.readline(REPLY_LIMIT + 1)) and len(line) <= REPLY_LIMIT:
+            if reply := line.removeprefix(codecs.BOM_UTF8).strip():
+                return reply
+        return line
 
     def _keep_stderr_tail(self) -> None:
         while chunk := os.read(self._stderr.fileno(), 2**16):

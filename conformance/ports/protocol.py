@@ -81,7 +81,7 @@ class SubprocessPort(Port):
             profile=profile,
             case=case,
         )
-        if line.lstrip().startswith(b"{") and (found := _NOT_FINITE.search(line)):
+        if line.startswith(b"{") and (found := _NOT_FINITE.search(line)):
             raise PortError(f"the port returned NaN or inf, written as {found[1].decode()}")
         if (answered := self._envelope(line).id) != case.id:
             raise self._stop(_stray(line, f'its "id" is {answered!r}, and not {case.id!r}'))
@@ -101,7 +101,7 @@ class SubprocessPort(Port):
                 raise PortError(_stray(line, 'it has no "protocol"'))
             if version not in PROTOCOL_VERSIONS:
                 raise PortError(f"the port speaks protocol {version}, and not 1 or 2")
-            claims = _decode(line, _Greeting).capabilities
+            claims = _decode(line, _Greeting, strict=False).capabilities
         except PortError as error:
             raise self._stop(str(error)) from None
         self._claims = msgspec.structs.replace(
@@ -130,7 +130,7 @@ class SubprocessPort(Port):
     def _envelope(self, line: bytes) -> _Envelope:
         """After a line that is no reply, later ones cannot be matched with their requests."""
         try:
-            envelope = msgspec.json.decode(line, type=_Envelope)
+            envelope = msgspec.json.decode(line, type=_Envelope, strict=False)
         except (ValueError, RecursionError) as error:
             raise self._stop(_stray(line, str(error))) from None
         if envelope.request is not None:
@@ -156,9 +156,10 @@ def _patience(case: Case) -> float:
     return max(1, work / _SMALL_WORK)
 
 
-def _decode(line: bytes, kind: type[T]) -> T:
+def _decode(line: bytes, kind: type[T], strict: bool = True) -> T:
+    """Unless `strict`, it takes 1.0 for an integer."""
     try:
-        return msgspec.json.decode(line, type=kind)
+        return msgspec.json.decode(line, type=kind, strict=strict)
     except ValueError as error:
         raise PortError(_printable(f"the reply does not follow the protocol: {error}")) from None
 

@@ -5,23 +5,24 @@ therefore does not spill into later steps through them.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from shampoo_ref.algorithms.refreshing import interval_at
+from shampoo_ref.conformance.identify.prediction import Model
+from shampoo_ref.conformance.identify.wording import title
+from shampoo_ref.conformance.model import Floats
 from shampoo_ref.conformance.replay.recording import EPSILONS, Track
 from shampoo_ref.conformance.replay.reference import (
-    Floats,
+    Follower,
     basis_probes,
-    is_soap,
-    reference,
+    is_running,
     rounding_probes,
     wide,
 )
 from shampoo_ref.conformance.replay.settled import SettledPart
-from shampoo_ref.methods import SOAP
 
 # A tolerance above this would accept almost any update.
 _MEANINGFUL_TOLERANCE = 0.5
@@ -40,7 +41,7 @@ class Comparison(NamedTuple):
     degrees: float
     partial: bool = False  # Only the settled part of SOAP's update was compared.
     free_basis: bool = False  # The tolerance allows for any basis of a null space.
-    trivial: bool = False  # SOAP's first step, which has no direction to get wrong.
+    stage: str = ""  # A pass needs one judged step of each. SOAP's first step belongs to none.
 
     @property
     def differs(self) -> bool:
@@ -81,12 +82,15 @@ def replay(track: Track, rtol: float | None = None) -> Iterator[Comparison]:
     """The tolerance is `rtol`, plus what the probes and the parameters' dtype explain."""
     if track.grads.size == 0:
         return
-    first = track.methods[0]
     rtol = math.sqrt(min(track.epsilon, EPSILONS["float32"])) if rtol is None else rtol
     epsilon, smallest_gap = track.precision
-    exact, rounded, rebased = reference(track), rounding_probes(track), basis_probes(track)
-    settled = None
-    for k in range(len(track.methods)):
+    exact, rounded, rebased = (
+        Follower(track, track.description),
+        rounding_probes(track),
+        basis_probes(track),
+    )
+    settled, was_refreshed = None, False
+    for k in range(len(track.grads)):
         expected = exact.update(k)
         before, after = wide(track.before[k]), wide(track.after[k])
         if not np.isfinite(after).all():
@@ -96,15 +100,34 @@ def replay(track: Track, rtol: float | None = None) -> Iterator[Comparison]:
         rounding = 2 * _norm(epsilon * np.maximum(abs(before), abs(after)) + smallest_gap)
         updates = _Updates(track.name, k + 1, wide(after - before), expected, rtol, rounding)
         by_rounding, by_basis = rounded.deviations(k, expected), rebased.deviations(k, expected)
-        if not (isinstance(first, SOAP) and is_soap(first)):
+        if not is_running(track.description, "soap"):
+            yield updates.compare(by_rounding)._replace(stage=_stage(track, exact.model))
+            continue
+        if settled is None:
+            settled = SettledPart(exact.model, track.epsilon)
+            first_bases = _bases(exact.model)
+        # New bases shape the step after their refresh, unless that comes first.
+        is_early = "refresh_before_step" in track.description.conventions
+        has_refreshed = any(map(operator.is_not, first_bases, _bases(exact.model)))
+        is_refreshed, was_refreshed = has_refreshed if is_early else was_refreshed, has_refreshed
+        if k == 0:
             yield updates.compare(by_rounding)
-        elif settled is None:
-            settled = SettledPart(exact.state, track.epsilon)
-            yield updates.compare(by_rounding)._replace(trivial=True)
-        else:
-            yield _compare_soap(
-                updates, by_rounding, by_basis, settled, interval_at(first.refresh_every, 1)
-            )
+            continue
+        stage = "SOAP" + " after its first refresh" * is_refreshed
+        stage = stage if settled.rotates else "SOAP without a rotation"
+        yield _compare_soap(updates, by_rounding, by_basis, settled, is_refreshed)._replace(
+            stage=stage
+        )
+
+
+def _stage(track: Track, model: Model) -> str:
+    is_grafted = not model.port.has_started() and not model.port.options.get("diagonal")
+    return "the grafted method" if is_grafted else title(track.description)
+
+
+def _bases(model: Model) -> list[Floats]:
+    states = (block.state for block in model.run.blocks)
+    return [array for state in states for name, array in state.items() if name.startswith("basis")]
 
 
 def _compare_soap(
@@ -112,7 +135,7 @@ def _compare_soap(
     by_rounding: list[Floats],
     by_basis: list[Floats],
     settled: SettledPart,
-    refresh_every: int,
+    is_refreshed: bool,
 ) -> Comparison:
     """Compare the whole update if the choice of bases allows it, and else the settled part."""
     whole = updates.compare(by_rounding)
@@ -122,8 +145,7 @@ def _compare_soap(
         if whole.differs and settled.has_null_space:
             # Its choice may be unlike all of a few probes', and may even change a refresh's sort.
             whole = whole._replace(tolerance=max(whole.tolerance, _ANY_DIRECTION))
-    refreshed = updates.step > refresh_every + 1
-    if refreshed or whole.differs or not settled(updates.expected).any():
+    if is_refreshed or whole.differs or not settled(updates.expected).any():
         return whole
     part = updates.compare(by_rounding + by_basis, settled)._replace(partial=True)
     return part if part.differs or (part.judged and not whole.judged) else whole

@@ -8,6 +8,7 @@ import msgspec
 from shampoo_ref.conformance.model import Vector, VectorFile
 
 FOLDER = Path(__file__).parent
+SIZE_LIMIT = 256 * 2**20
 
 
 def stored_families() -> list[str]:
@@ -26,13 +27,22 @@ def load_file(family: str) -> VectorFile:
 
 def read_file(path: Path) -> VectorFile:
     try:
-        file = msgspec.json.decode(path.read_text("utf-8-sig"), type=VectorFile)
+        file = msgspec.json.decode(read_text(path, SIZE_LIMIT), type=VectorFile)
         for vector in file.vectors:
             if fault := _fault(vector):
                 raise ValueError(f"{vector.case.id} {fault}")
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read vectors from {path}: {error}") from None
     return file
+
+
+def read_text(path: Path, limit: int) -> str:
+    """It reads no more than the limit, since a pipe does not tell its size."""
+    with path.open("rb") as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        raise ValueError(f"it is larger than the limit of {limit >> 20} MiB")
+    return content.decode("utf-8-sig")
 
 
 def _fault(vector: Vector) -> str | None:

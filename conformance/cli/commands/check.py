@@ -14,26 +14,48 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import shampoo_ref
 from shampoo_ref.conformance.checking.results import PortReport, Report
-from shampoo_ref.conformance.model import ALL_PROFILES, FORMAT_VERSION, Vector, VectorFile
+from shampoo_ref.conformance.cli.arguments import add_like, load_optimizer
+from shampoo_ref.conformance.model import ALL_PROFILES, Vector, VectorFile
 from shampoo_ref.conformance.port import Port, PortError, Unavailable
 from shampoo_ref.conformance.ports import backends, peers
+from shampoo_ref.conformance.ports.peers.field import LIBRARIES
 from shampoo_ref.conformance.ports.pooled import pooled_jax
 from shampoo_ref.conformance.ports.protocol import DEFAULT_TIMEOUT, SubprocessPort
 
 T = TypeVar("T")
 _LOG_SECONDS = 15
 
-Opener = contextlib.AbstractContextManager[Port]
+
+class Target(NamedTuple):
+    """`like` is the description that it is held to, if no other cases are asked for."""
+
+    name: str
+    opener: contextlib.AbstractContextManager[Port]
+    like: str | None = None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to check (all but the last may be repeated)")
     what.add_argument("--backend", action="append", choices=backends.NAMES, default=[])
-    what.add_argument("--peer", action="append", choices=peers.NAMES, default=[])
+    what.add_argument(
+        "--peer",
+        action="append",
+        choices=LIBRARIES,
+        metavar="NAME",
+        default=[],
+        help="a library of docs/peers.md",
+    )
+    what.add_argument(
+        "--optimizer",
+        action="append",
+        default=[],
+        metavar="MODULE:NAME",
+        help="an optimizer at its own settings, as identify takes it; it needs --like",
+    )
     what.add_argument(
         "--port", action="append", default=[], metavar="COMMAND", help="a port in any language"
     )
@@ -54,7 +76,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the limit for each reply of a --port (default: %(default)g)",
     )
 
-    how.add_argument("--vectors", type=Path, metavar="FILE", help="only the vectors in this file")
+    cases = how.add_mutually_exclusive_group()
+    cases.add_argument("--vectors", type=Path, metavar="FILE", help="only the vectors in this file")
+    add_like(cases, "in place of the specification, hold it to")
 
     fresh = parser.add_argument_group("fresh cases, after the usual ones have passed")
     fresh.add_argument("--seed", type=int, metavar="N", help="draw them from this seed")
@@ -77,13 +101,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         _check_arguments(arguments)
-        vectors, targets = _read(arguments.vectors), list(_targets(arguments))
+        vectors, targets = _read(arguments), list(_targets(arguments))
         _check_patterns(arguments.case or [], vectors)
     except ValueError as error:
         arguments.refuse(str(error))
     # A peer may print, and standard output is the report's.
     with contextlib.redirect_stdout(sys.stderr):
-        ports = [_check(name, opener, vectors, arguments) for name, opener in targets]
+        ports = [_check(target, vectors, arguments) for target in targets]
     verdicts = {port.verdict for port in ports}
     if not _names_a_target(arguments):
         verdicts.discard("not run")
@@ -97,7 +121,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _names_a_target(arguments: argparse.Namespace) -> bool:
-    return any([arguments.backend, arguments.peer, arguments.port, arguments.world_size])
+    named = [arguments.backend, arguments.peer, arguments.port, arguments.optimizer]
+    return any([*named, arguments.world_size])
 
 
 def _check_arguments(arguments: argparse.Namespace) -> None:
@@ -105,6 +130,10 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--world-size must be at least 1; got {arguments.world_size}")
     if arguments.budget is not None and not 0 <= arguments.budget < math.inf:
         raise ValueError(f"--budget must be a number of seconds; got {arguments.budget}")
+    if arguments.optimizer and not (arguments.like or arguments.vectors):
+        raise ValueError("--optimizer keeps its own settings, so it needs --like")
+    if arguments.like and (arguments.seed is not None or arguments.budget is not None):
+        raise ValueError("--seed and --budget draw cases of the specification, and not of --like")
     has_backends = arguments.backend or not _names_a_target(arguments)
     if (arguments.device or arguments.solver) and not has_backends:
         raise ValueError("--device and --solver apply only to --backend")
@@ -115,10 +144,19 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
             raise ValueError(f"cannot write the report {file}: its folder does not exist")
 
 
-def _read(path: Path | None) -> list[Vector] | None:
+def _read(arguments: argparse.Namespace) -> list[Vector] | None:
     from shampoo_ref.conformance.vectors import read_file
 
-    return read_file(path).vectors if path else None
+    if arguments.like:
+        return _like(arguments.like)
+    return read_file(arguments.vectors).vectors if arguments.vectors else None
+
+
+def _like(source: str) -> list[Vector]:
+    from shampoo_ref.conformance.identify.likeness import like_vectors
+    from shampoo_ref.conformance.identify.storing import read_description
+
+    return like_vectors(read_description(source))
 
 
 def _check_patterns(patterns: list[str], vectors: list[Vector] | None) -> None:
@@ -132,22 +170,42 @@ def _check_patterns(patterns: list[str], vectors: list[Vector] | None) -> None:
             raise ValueError(f"no case matches {pattern!r}. Ids look like shampoo/trajectory/tall")
 
 
-def _targets(arguments: argparse.Namespace) -> Iterator[tuple[str, Opener]]:
+def _targets(arguments: argparse.Namespace) -> Iterator[Target]:
+    is_long = not (arguments.case or arguments.vectors or arguments.like or arguments.device)
     for name in dict.fromkeys(arguments.backend) if _names_a_target(arguments) else backends.NAMES:
         port = backends.open_backend(name, arguments.device, arguments.solver)
-        is_long = not (arguments.case or arguments.vectors or arguments.device)
-        yield (
-            name,
-            _pooled(port, arguments.solver)
-            if name == "jax" and is_long
-            else contextlib.nullcontext(port),
-        )
+        if name == "jax" and is_long:
+            yield Target(name, _pooled(port, arguments.solver))
+        else:
+            yield Target(name, contextlib.nullcontext(port))
     if arguments.world_size:
-        yield f"torch, {arguments.world_size} processes", _sharded(arguments.world_size)
+        yield Target(f"torch, {arguments.world_size} processes", _sharded(arguments.world_size))
     for name in dict.fromkeys(arguments.peer):
-        yield name, contextlib.nullcontext(peers.open_peer(name))
+        if name in peers.CONFIGURABLE and not arguments.like:
+            yield Target(name, contextlib.nullcontext(peers.open_peer(name)))
+        else:
+            yield Target(name, _as_it_comes(name), like=name)
+    for name in dict.fromkeys(arguments.optimizer):
+        yield Target(name, contextlib.nullcontext(_black_box(name)))
     for command in arguments.port:
-        yield command, SubprocessPort(command, arguments.timeout)
+        yield Target(command, SubprocessPort(command, arguments.timeout))
+
+
+def _black_box(name: str) -> Port:
+    from shampoo_ref.conformance.identify.boxes import BoxPort
+
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            return BoxPort(load_optimizer(name, {}), name)
+        except TypeError as error:
+            raise ValueError(f"cannot use {name}: {error}") from None
+
+
+@contextlib.contextmanager
+def _as_it_comes(name: str) -> Iterator[Port]:
+    from shampoo_ref.conformance.identify.boxes import BoxPort
+
+    yield BoxPort(LIBRARIES[name].load(), name, LIBRARIES[name].version())
 
 
 @contextlib.contextmanager
@@ -171,7 +229,7 @@ def _sharded(world_size: int) -> Iterator[Port]:
 
 
 def _check(
-    name: str, opener: Opener, vectors: list[Vector] | None, arguments: argparse.Namespace
+    target: Target, vectors: list[Vector] | None, arguments: argparse.Namespace
 ) -> PortReport:
     from rich.console import Console
     from rich.markup import escape
@@ -179,6 +237,7 @@ def _check(
 
     from shampoo_ref.conformance.checking.runner import check_port
 
+    name, opener, like = target
     console = Console(stderr=True)
     if not console.is_terminal:  # A log has no bar.
         print(f"Checking {name}", file=sys.stderr, flush=True)
@@ -192,13 +251,13 @@ def _check(
     draws = arguments.seed is not None or arguments.budget is not None
     chosen: dict[str, Any] = {
         "patterns": arguments.case or ["*"],
-        "more": functools.partial(_draw, arguments) if draws else None,
+        "more": functools.partial(_draw, arguments) if draws and not like else None,
     }
     try:
         with opener as port:
             return check_port(
                 port,
-                vectors,
+                _like(like) if like and vectors is None else vectors,
                 profiles,
                 name=name,
                 track=bar if console.is_terminal else _in_a_log,
@@ -231,9 +290,7 @@ def _draw(arguments: argparse.Namespace, port: Port) -> list[Any]:
     for trial in trials:
         if trial.result.verdict == "failed":
             path = Path(f"failure-{trial.result.id.rpartition('/')[2]}.json")
-            file = VectorFile(
-                version=FORMAT_VERSION, family="fresh", credit="", vectors=[trial.vector]
-            )
+            file = VectorFile(version=3, family="fresh", credit="", vectors=[trial.vector])
             try:
                 path.write_bytes(encode(file))
                 print(f"Saved the smallest failure. Run it with --vectors {path}", file=sys.stderr)

@@ -2,16 +2,17 @@
 
 Save it with numpy.savez("run.npz", params=P, grads=G, algorithm="adamw_shampoo", lr=0.02, ...),
 where G holds K gradients, and P the start and then the parameter after each step. The exit status
-is 0 if they agree, 1 if they part or no step can be judged, and 2 if the file cannot be used.
+is 0 if they agree, 1 if they part or cannot be judged, and 2 if the file cannot be used.
 """
 
 import argparse
-import ast
 import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shampoo_ref.conformance.cli.arguments import add_like, add_set
 
 if TYPE_CHECKING:
     from shampoo_ref.conformance.replay.comparison import Comparison
@@ -20,14 +21,8 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="an .npz file")
-    parser.add_argument(
-        "--set",
-        type=_assignment,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="replace an option of the file's, as in algorithm=shampoo or betas=0.9,0.99",
-    )
+    add_set(parser, "replace an option or a convention, as in algorithm=shampoo or betas=0.9,0.99")
+    add_like(parser, "in place of the file's settings, take those of")
     parser.add_argument(
         "--rtol",
         type=_tolerance,
@@ -37,46 +32,81 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from shampoo_ref.conformance.identify.storing import read_description
     from shampoo_ref.conformance.replay.comparison import replay
-    from shampoo_ref.conformance.replay.recording import Recording, RecordingError
+    from shampoo_ref.conformance.replay.recording import Recording
 
     comparisons: list[Comparison] = []
     settings: dict[str, None] = {}
     unused: dict[str, None] = {}
+    # Of those that part, the one that is quickest to search, and the step at which it does.
+    cheapest: list[tuple[Track, int]] = []
     try:
+        like = read_description(arguments.like) if arguments.like else None
         with open(arguments.file, "rb") as file:
-            recording = Recording(file, dict(arguments.set))
+            recording = Recording(file, dict(arguments.set), like)
             for track in recording:
-                comparisons += replay(track, arguments.rtol)
-                settings |= {_describe(track): None} if track.methods else {}
+                its = list(replay(track, arguments.rtol))
+                comparisons += its
+                cheapest += [(track, each.step) for each in its if each.differs][:1]
+                cheapest = sorted(cheapest, key=lambda each: _search_order(*each))[:1]
+                settings[_describe(track)] = None
                 unused |= dict.fromkeys(track.unused)
-    except (OSError, RecordingError) as error:
+    except (OSError, ValueError) as error:
         print(f"cannot replay {arguments.file}: {error}", file=sys.stderr)
         return 2
     for setting in settings:
         print(f"Reference: {setting}")
-    if unused:
+    if unused and not like:
         print(f"Recorded settings that the reference cannot use: {', '.join(unused)}")
     if recording.unread:
         print(f"Ignored keys: {', '.join(map(repr, recording.unread))}")
     _print_steps(comparisons)
     agrees, verdict = _verdict(comparisons)
-    print(f"\n{verdict}")
+    print(f"\n{verdict}", flush=True)
+    for track, step in cheapest:
+        print("\n".join(_causes(track, step, arguments.rtol)))
     return 0 if agrees else 1
 
 
 def _describe(track: "Track") -> str:
-    """The method as a call. It shows lr always, since a forgotten one is the commonest slip."""
-    method = track.methods[0]
-    options, conventions = (
-        ", ".join(
-            f"{name}={getattr(given, name)!r}"
-            for name, declared in given.declarations().items()
-            if name == "lr" or getattr(given, name) != declared.default
-        )
-        for given in (method, track.conventions)
-    )
-    return f"{method.function_name()}({options})" + (f" with {conventions}" if conventions else "")
+    """It shows lr always, since a forgotten one is the commonest slip."""
+    from shampoo_ref.conformance.conventions import acting
+    from shampoo_ref.conformance.identify import wording
+
+    description = track.description
+    conventions = acting(description.conventions, description.algorithm, description.options)
+    declared = track.arithmetic.declarations()
+    conventions |= {n: x for n, x in track.arithmetic.values().items() if x != declared[n].default}
+    listed = [wording.convention_text(*pair) for pair in conventions.items()]
+    others = ", ".join([*listed, *description.mistakes])
+    return wording.call(description) + f" with {others}" * bool(others)
+
+
+def _search_order(track: "Track", step: int) -> tuple[bool, int]:
+    """A matrix shows more of an algorithm than a vector does."""
+    return track.grads.ndim < 3, track.grads[0].size * (step + 10)
+
+
+def _causes(track: "Track", step: int, rtol: float | None) -> Iterator[str]:
+    from shampoo_ref.conformance.identify.wording import contrasts
+    from shampoo_ref.conformance.replay.causes import TooLarge, cause_of
+
+    whose = f"The run of {track.name!r}" if track.name else "The run"
+    try:
+        cause = cause_of(track, step, rtol)
+    except TooLarge:
+        yield "It is too large to search for the cause. Record a smaller layer, or use identify."
+        return
+    if cause is None:
+        yield "No known option, convention or mistake brings the reference nearer."
+        yield "Check the algorithm and the options above. --set changes any of them."
+        return
+    if cause.agrees:
+        yield f"{whose} agrees with a reference that differs in these ways:"
+    else:
+        yield f"{whose} has a difference that is not known, but these bring the reference nearer:"
+    yield from contrasts(cause.nearer, cause.given)
 
 
 def _print_steps(comparisons: Sequence["Comparison"]) -> None:
@@ -108,19 +138,30 @@ def _verdict(comparisons: Sequence["Comparison"]) -> tuple[bool, str]:
         what = "update's settled part" if first.partial else "update"
         return False, (
             f"They part at {where}: the recorded {what} is {first.length:.4g} times as long as "
-            f"the reference's, and {first.degrees:.3g} degrees from it.\n"
-            "Check the options above, and the dtype of the state. --set changes any of them."
+            f"the reference's, and {first.degrees:.3g} degrees from it."
         )
     judged = [comparison for comparison in comparisons if comparison.judged]
-    shown = {comparison.parameter for comparison in judged if not comparison.trivial}
-    lines = [
-        f"They agree on {len(judged)} of {len(comparisons)} updates."
-        if shown
-        else "No update could be judged." + " SOAP's first step does not count." * bool(judged)
-    ]
-    if shown and (missing := {comparison.parameter for comparison in comparisons} - shown):
+    # A tolerance that allows for any basis may also allow for a wrong refresh.
+    telling = [each for each in judged if each.stage and (each.partial or not each.free_basis)]
+    unjudged = {each.stage for each in comparisons} - {each.stage for each in telling} - {""}
+    if not telling:
+        lines = ["No update could be judged." + " SOAP's first step does not count." * bool(judged)]
+    elif unjudged:
+        lines = [
+            f"It does not pass: no step of {stage} could be judged." for stage in sorted(unjudged)
+        ]
+        lines.append(
+            f"The {len(judged)} of {len(comparisons)} updates that were judged do not differ."
+        )
+    else:
+        lines = [f"They agree on {len(judged)} of {len(comparisons)} updates."]
+    missing = {each.parameter for each in comparisons} - {each.parameter for each in telling}
+    if telling and missing:
         lines.append(f"No update of {', '.join(map(repr, sorted(missing)))} could be judged.")
-    return bool(shown), "\n".join([*lines, *_limits(comparisons)])
+    stages = {each.stage for each in comparisons}
+    if "SOAP" in stages and "SOAP after its first refresh" not in stages:
+        lines.append("The run ends before SOAP's first refresh, so it does not test that.")
+    return bool(telling) and not unjudged, "\n".join([*lines, *_limits(comparisons)])
 
 
 def _limits(comparisons: Sequence["Comparison"]) -> Iterator[str]:
@@ -140,17 +181,6 @@ def _limits(comparisons: Sequence["Comparison"]) -> Iterator[str]:
         )
     if count := counts["too noisy"]:
         yield f"Rounding hides {count}: use wider parameters or state, or a larger lr or eps."
-
-
-def _assignment(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
-    try:
-        words = {"inf": math.inf, "true": True, "false": False, "null": None}
-        return name, words[value] if value in words else ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
 
 
 def _tolerance(text: str) -> float:

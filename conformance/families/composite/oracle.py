@@ -18,6 +18,7 @@ _LOG_RIDGES = (mp.mpf(-95), mp.mpf(60))
 
 
 def oracle(ar: Arithmetic, block: Block) -> Exact:
+    block.refuse_all_but("delta", "l1", "l2_norm", "squared_l2", "radius", "lower", "upper")
     options, x = block.options, block.param.ravel()
     z = ar.stored(x + plain_oracle(ar, block).ravel())
     metric = _metric(ar, block.state["factor"], options.get("delta", 0))

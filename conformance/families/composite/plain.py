@@ -11,6 +11,7 @@ from shampoo_ref.algorithms.composite.step import minimise
 from shampoo_ref.backend import Backend
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.model import Floats
+from shampoo_ref.conformance.ports.plain import Shape
 
 Metric = tuple[Floats, Floats]  # H's eigenvalues and eigenvectors.
 
@@ -18,11 +19,15 @@ Metric = tuple[Floats, Floats]  # H's eigenvalues and eigenvectors.
 class PlainComposite(PlainShampoo):
     algorithms: ClassVar[dict[str, list[str] | None]] = {"full_matrix_adagrad": None}
 
+    def places(self, shape: Shape) -> list[Floats]:
+        self.shape = shape
+        return super().places(shape)
+
     def step(self, param: Floats, grad: Floats) -> Floats:
         target = param + super().step(param, grad)
         values, vectors = self.eigh(self.state["factor"])
         cutoff = self.cutoff(self.state["factor"])
-        h = self.metric(np.where(values > cutoff, values, 0), self.options["delta"])
+        h = self.metric(np.where(values > cutoff, values, 0), self.options.get("delta", 0))
         answer = self.composite((np.where(h > cutoff**0.5, h, 0), vectors), target)
         return np.asarray(answer - param, self.dtype)
 
@@ -38,10 +43,13 @@ class PlainComposite(PlainShampoo):
         penalty = next((name for name in PENALTIES if name in options), None)
         number, row = np.zeros((1, 1, 1), self.dtype), target.reshape(1, 1, -1)
         lower, upper = (
-            np.broadcast_to(options.get(name, default), target.shape).reshape(row.shape)
+            np.broadcast_to(options.get(name, default), self.shape).flat[self.block.places]
             for name, default in (("lower", -np.inf), ("upper", np.inf))
         )
-        box = lower.astype(self.dtype), upper.astype(self.dtype)
+        box = (
+            lower.astype(self.dtype).reshape(row.shape),
+            upper.astype(self.dtype).reshape(row.shape),
+        )
         problem = Problem(
             Backend(array_api_compat.numpy),
             basis=metric[1][None],

@@ -15,8 +15,15 @@ from shampoo_ref.conformance.oracle.primitives import (
 )
 from shampoo_ref.conformance.oracle.run import Block
 
+_OPTIONS = {
+    "soap": ["factor_beta", "max_dim", "refresh_every"],
+    "kl_shampoo": ["bias_correction", "graft_eps", "max_dim", "nesterov", "refresh_every"],
+    "muon": ["coefficients", "iterations", "nesterov", "scale"],
+}
+
 
 def oracle(ar: Arithmetic, block: Block) -> Exact:
+    block.refuse_all_but("betas", "eps", "diagonal", *_OPTIONS[block.algorithm])
     eps = 1e-12 if block.algorithm == "kl_shampoo" else 1e-8
     defaults = {"lr": ar.option(1e-3), "betas": [ar.option(0.95)] * 2, "eps": ar.option(eps)}
     options = defaults | block.options

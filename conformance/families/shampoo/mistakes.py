@@ -246,7 +246,7 @@ class DiagonalAdaGrad(PlainShampoo):
 
     def adagrad(self, g: Floats) -> Floats:
         super().adagrad(g)
-        h = self.metric(self.state["factor"].diagonal(), self.options["delta"])
+        h = self.metric(self.state["factor"].diagonal(), self.options.get("delta", 0))
         return np.where(h > 0, g / h, 0)
 
 

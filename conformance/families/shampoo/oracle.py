@@ -40,6 +40,7 @@ _NOISE = mp.mpf(10) ** -40  # What 50 digits leave of an eigenvalue that is zero
 
 
 def oracle(ar: Arithmetic, block: Block) -> Exact:
+    block.refuse_all_but(*DEFAULTS)
     o = SimpleNamespace(**(DEFAULTS | block.options))
     if block.algorithm == "full_matrix_adagrad":
         direction = _adagrad(ar, block, o.delta)

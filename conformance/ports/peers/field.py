@@ -35,12 +35,15 @@ class Library(NamedTuple):
     module: str
     make: Callable[[Any], Any]
 
+    @property
+    def where(self) -> str:
+        return f"it is in {self.source}" if "/" in self.source else f"pip install {self.source}"
+
     def load(self) -> Any:
         try:
             module = importlib.import_module(self.module)
         except (ImportError, AttributeError, SyntaxError) as error:
-            where = f"it is in {self.source}" if "/" in self.source else f"pip install {self.source}"
-            raise Unavailable(f"{self.module} is not importable ({error}): {where}") from None
+            raise Unavailable(f"{self.module} is not importable ({error}): {self.where}") from None
         return self.make(module)
 
     def version(self) -> str:

@@ -1,10 +1,8 @@
-"""What the Muon peers share."""
+"""What Torch's and optax's Muon share."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shampoo_ref.conformance.model import Case
-from shampoo_ref.conformance.ports.wrappers import TorchPort
 
 USUAL = ["lr", "betas", "weight_decay"]
 
@@ -21,11 +19,3 @@ class Settings(NamedTuple):
     def of(cls, case: Case) -> "Settings":
         options: dict[str, Any] = case.options
         return cls(**options)
-
-
-def in_torch(build: Callable[[Any, Settings], Any], options: list[str], **claims: Any) -> TorchPort:
-    return TorchPort(
-        lambda params, case: build(params, Settings.of(case)),
-        algorithms={"muon": [*USUAL, *options]},
-        **{"profiles": ["bfloat16"], "orders": [2]} | claims,
-    )

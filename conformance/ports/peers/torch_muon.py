@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch.optim import Muon
 
-from shampoo_ref.conformance.port import Port
-from shampoo_ref.conformance.ports.peers.muons import Settings, in_torch
+from shampoo_ref.conformance.model import Case
+from shampoo_ref.conformance.ports.peers.muons import USUAL, Settings
+from shampoo_ref.conformance.ports.wrappers import TorchPort
 
 
-def build(params: Any, s: Settings) -> Any:
+def build(params: Any, case: Case) -> Any:
+    s = Settings.of(case)
     scale = "match_rms_adamw" if s.scale == "adamw" else "original"
     momentum, steps = s.betas[0], s.iterations
     return Muon(
@@ -17,10 +19,12 @@ def build(params: Any, s: Settings) -> Any:
     )
 
 
-def port() -> Port:
-    return in_torch(
+def port() -> TorchPort:
+    return TorchPort(
         build,
-        ["nesterov", "iterations=3", "scale=adamw"],
+        algorithms={"muon": [*USUAL, "nesterov", "iterations=3", "scale=adamw"]},
+        profiles=["bfloat16"],
+        orders=[2],
         name="torch-muon",
         version=str(torch.__version__),
         protocol=2,

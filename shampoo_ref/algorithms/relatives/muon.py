@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from shampoo_ref.algorithms.relatives import polar
 from shampoo_ref.variants import (
@@ -51,9 +51,6 @@ class Muon(MixedMethod):
         'are "columns", as in Flax; or by 0.2·√max(m, n), to reuse the lr of "adamw".',
     )
 
-    # Whether to take a tensor as its first axis against the rest, unasked, as other Muons do.
-    folds_tensors: ClassVar[bool] = False
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.coefficients[0], tuple) and len(self.coefficients) != self.iterations:
@@ -79,7 +76,7 @@ class Muon(MixedMethod):
         return Cost(self.iterations * (4 * short * math.prod(shape) + 2 * short**3))
 
     def init(self, step: Step) -> Entries:
-        if len(step.shape) > 2 and not self.folds_tensors:
+        if len(step.shape) > 2:
             raise ValueError(
                 f"Muon takes matrices, but its blocks are shaped {step.shape}. For a convolution, "
                 'pass merge="first" in Torch or merge="last" in Flax. For a stack of matrices, '
