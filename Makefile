@@ -30,7 +30,7 @@ gpu:
 	touch $@
 
 # An environment is made again if its Python is too old, or is gone.
-USABLE := -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Set PYTHON to Python 3.11 or later")'
+USABLE := -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else "Set PYTHON to Python 3.12 or later")'
 .venv/pyvenv.cfg: FORCE
 	@{ $(BIN)/python $(USABLE) && $(BIN)/python -c 'import pip'; } 2>/dev/null \
 		|| { $(PYTHON) $(USABLE) && $(PYTHON) -m venv --clear .venv; }

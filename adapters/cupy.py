@@ -1,7 +1,6 @@
 """In-place optimizers for CuPy arrays: `AdamWShampoo([w, b], lr=0.02).step([gw, gb])`."""
 
 from collections.abc import Callable
-from typing import ParamSpec
 
 import array_api_compat.cupy
 
@@ -9,10 +8,8 @@ from shampoo_ref import methods
 from shampoo_ref.adapters.cupy_backend import CuPyBackend
 from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
 
-P = ParamSpec("P")
 
-
-def from_method(method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]]:
+def from_method[**P](method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]]:
     """A CuPy optimizer class that takes the parameters, then the method's options."""
     return optimizer_class(method, CuPyBackend(array_api_compat.cupy), __name__)
 

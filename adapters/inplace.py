@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, ParamSpec, cast
+from typing import Any, ClassVar, cast
 
 from shampoo_ref.algorithms.declarations import specialize
 from shampoo_ref.algorithms.method import Method
@@ -19,10 +19,8 @@ from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.summary import Summary, summarize
 from shampoo_ref.runtime.tree import named_leaves
 
-P = ParamSpec("P")
 
-
-class InPlaceOptimizer(Generic[P]):
+class InPlaceOptimizer[**P]:
     """Updates an array, or nested lists, tuples and dicts of arrays, in place.
 
     Options read as attributes. Assign to `lr`, `betas` or `weight_decay` to follow a schedule.
@@ -98,7 +96,7 @@ class InPlaceOptimizer(Generic[P]):
         return state_devices(self.backend, [self.method], self.state.slots, self.params.values())
 
 
-def optimizer_class(
+def optimizer_class[**P](
     method: Callable[P, Method], backend: Backend, module: str
 ) -> type[InPlaceOptimizer[P]]:
     return specialize(InPlaceOptimizer, cast(type[Method], method), module, backend=backend)

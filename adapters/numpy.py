@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
@@ -13,10 +13,6 @@ from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
 from shampoo_ref.adapters.tuning import cpu, threads
 from shampoo_ref.backend import Array, Backend
 
-P = ParamSpec("P")
-T = TypeVar("T")
-R = TypeVar("R")
-
 # Below this, waking a thread and sharing the GIL cost more than they save.
 _MIN_FLOPS_PER_WORKER = 4e7
 
@@ -25,7 +21,7 @@ class NumPyBackend(Backend):
     def __init__(self) -> None:
         super().__init__(array_api_compat.numpy)
 
-    def map(
+    def map[T, R](
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
         workers = threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, _blas_threads)
@@ -82,7 +78,7 @@ def _blas_threads() -> int:
     return min((library.num_threads for library in _blas().lib_controllers), default=1)
 
 
-def from_method(method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]]:
+def from_method[**P](method: Callable[P, methods.Method]) -> type[InPlaceOptimizer[P]]:
     """A NumPy optimizer class that takes the parameters, then the method's options."""
     return optimizer_class(method, BACKEND, __name__)
 

@@ -59,7 +59,7 @@ def record(
 
 
 def _has_stepped(param: torch.Tensor, state: dict[str, Any]) -> bool:
-    """A constructor may fill the state with flags, constants, identities or the parameter itself."""
+    """A constructor may fill the state with flags, constants, identities or the parameter."""
     if "step" in state:
         return bool(state["step"])
     return any(

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Protocol, cast
+from typing import Any, Protocol, cast
 
 import optax
 
@@ -13,15 +13,13 @@ from shampoo_ref.adapters.jax.transformation import Transformation
 from shampoo_ref.algorithms.declarations import describe
 from shampoo_ref.algorithms.method import Method
 
-P = ParamSpec("P")
-
 _BY_LEAF = """
     mask: Which leaves have weight decay, as in `optax.adamw`. It wins over `per_leaf`.
     per_leaf: Options that differ by leaf: a dict from name patterns to options, or a function
         from a leaf's dotted name and value to its options."""
 
 
-class Factory(Protocol[P]):
+class Factory[**P](Protocol):
     """`b1` and `b2` exist only where the method has `betas`. `mask` and `per_leaf` always do."""
 
     def __call__(
@@ -44,7 +42,7 @@ class _Untouched:
         return repr(self.value)
 
 
-def from_method(method: Callable[P, Method]) -> Factory[P]:
+def from_method[**P](method: Callable[P, Method]) -> Factory[P]:
     """A function that takes the method's options, and returns an optax transformation."""
     method_class = cast(type[Method], method)
     signature = signature_of(method_class, {})

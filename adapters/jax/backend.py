@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,21 @@ import numpy as np
 from shampoo_ref.adapters.tuning import cpu, gpu
 from shampoo_ref.backend import Array, Backend, Entries
 
-T = TypeVar("T")
-
 
 class JaxBackend(Backend):
     def __init__(self) -> None:
         super().__init__(jnp)
 
-    def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    def cond[T](self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
         result: T = jax.lax.cond(flag, if_true, if_false)
         return result
 
-    def while_loop(self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+    def while_loop[T](
+        self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T
+    ) -> T:
         return jax.lax.while_loop(keep_going, body, carry)
 
-    def batched(self, function: Callable[[Array], T], stack: Array) -> T:
+    def batched[T](self, function: Callable[[Array], T], stack: Array) -> T:
         if jax.default_backend() != "cpu":
             return function(stack)  # jaxlib divides a large batch itself.
         # Batched LAPACK calls that run side by side deadlock in XLA's CPU thread pool.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import array_api_compat.torch
 import torch
@@ -13,9 +13,6 @@ from shampoo_ref.adapters.torch import kernels
 from shampoo_ref.adapters.torch.precision import full_precision
 from shampoo_ref.adapters.tuning import cpu, gpu, threads
 from shampoo_ref.backend import Array, Backend
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _BATCHES_EIGH = bool(torch.__version__ >= "2.12")  # On CUDA, at every size.
 # Below this, Torch's own threads do better than ours, which must share the GIL.
@@ -42,12 +39,14 @@ class TorchBackend(Backend):
     def holds(self, flag: Array) -> bool:
         return getattr(flag, "is_meta", False) or bool(flag)
 
-    def while_loop(self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+    def while_loop[T](
+        self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T
+    ) -> T:
         if getattr(keep_going(carry), "is_meta", False):
             return body(carry)
         return super().while_loop(keep_going, body, carry)
 
-    def map(
+    def map[T, R](
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
         if (workers := _count_workers(flops, device)) > 1:
@@ -171,7 +170,7 @@ def _count_workers(flops: Sequence[float], device: Any) -> int:
     return threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
 
 
-def spread(
+def spread[T, R](
     function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], workers: int
 ) -> list[R]:
     """Map on our own threads, which divide Torch's among them."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, ParamSpec, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -25,13 +25,11 @@ from shampoo_ref.runtime.run_step import take_step
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.summary import Summary, summarize
 
-P = ParamSpec("P")
-
 # A distributed checkpoint would load nothing into an empty state. For want of this key, it raises.
 _EMPTY = "this state dict is empty, so load through get_state_dict"
 
 
-class Optimizer(torch.optim.Optimizer, Generic[P]):
+class Optimizer[**P](torch.optim.Optimizer):
     """Any option may differ by group. Schedulers may rewrite lr, betas and weight_decay."""
 
     method_class: ClassVar[type[Method]]
@@ -247,6 +245,6 @@ class Optimizer(torch.optim.Optimizer, Generic[P]):
             self.param_groups[0]["skipped_steps"] = state.skipped_steps
 
 
-def from_method(method: Callable[P, Method]) -> type[Optimizer[P]]:
+def from_method[**P](method: Callable[P, Method]) -> type[Optimizer[P]]:
     """A Torch optimizer class that takes the parameters, then the method's options."""
     return specialize(Optimizer, cast(type[Method], method), "shampoo_ref.adapters.torch")

@@ -6,10 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, suppress
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
+from typing import Any
 
 _MAX_STACK_ENTRIES = 2**20  # Larger stacks fall out of the cache.
 _this_thread = threading.local()
@@ -29,7 +26,7 @@ def count_workers(flops: Sequence[float], least: float, threads: Callable[[], in
     return min(busy, threads()) if busy > 1 else 1
 
 
-def spread(
+def spread[T, R](
     function: Callable[[T], R],
     items: Sequence[T],
     flops: Sequence[float],

@@ -1,17 +1,17 @@
 """What an experiment returns: the data of one plot, and a verdict for each claim."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from shampoo_ref.backend import Array
 
 # Iterates over an experiment's runs, and shows its progress.
-Track: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]
+type Track = Callable[[Sequence[Any]], Iterable[Any]]
 
 # A subject must pass the test and a control must fail it. The others are only there to be seen.
-Role: TypeAlias = Literal["subject", "control", "comparison", "bound"]
+type Role = Literal["subject", "control", "comparison", "bound"]
 
 
 class Series(NamedTuple):

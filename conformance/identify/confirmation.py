@@ -107,7 +107,7 @@ class Designer:
         return Probe.scattered(shape, support, grads, param, quiet)
 
     def support(self, shape: Shape, is_long: bool) -> list[Floats]:
-        """Every entry, unless that is too slow, or leaves SOAP a null space to choose a basis in."""
+        """Every entry, unless that is too slow, or leaves SOAP a null space to choose in."""
         if is_long:
             most = 12 if self.is_narrow else 2 if self.algorithm == "full_matrix_adagrad" else 4
             return [np.arange(min(most, *shape, *map(self.structure.piece, (0, 1))))] * 2

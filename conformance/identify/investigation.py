@@ -43,7 +43,7 @@ class Hidden(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """`uncovered` has each kind of shape that the description leaves out, and what is done to it."""
+    """`uncovered` has each kind of shape that the description leaves out, and its treatment."""
 
     description: Description
     structure: Structure
@@ -200,7 +200,7 @@ def _with_other_shapes(
     evidence: list[Observation],
     judged: list[Judged],
 ) -> Findings:
-    """Some conventions show only on these. One is taken if all that has agreed so far still does."""
+    """Some conventions show only on these. One is taken if all that agreed so far still does."""
     box, search, uncovered = fitter.box, fitter.search, {}
 
     def attempt(guess: Guess, shapes: list[Shape]) -> tuple[list[Judged], Observation | None]:

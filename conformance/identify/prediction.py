@@ -176,7 +176,7 @@ def judge(description: Description, seen: Observation) -> Judgement:
     if not np.all(errors <= BASE_TOLERANCE):
         allowed = tolerances(description, seen, expected)
         if description.precision != "float32" and len(errors) > 2:
-            # Noise seldom comes near its bound, but a slight difference in the algorithm always does.
+            # Noise seldom comes near its bound, but a slightly different algorithm always does.
             allowed *= _TYPICAL_SHARE if np.median(errors / allowed) > _TYPICAL_SHARE else 1
         # A few runs tell little of how large a large error can get.
         allowed = np.where(allowed > loosest, 3 * allowed, allowed)

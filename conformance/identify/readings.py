@@ -24,7 +24,7 @@ _ORDER = ("lr", "betas", "eps", "delta", "weight_decay")
 
 
 def with_fewer_numbers(search: Search, guess: Guess, evidence: Sequence[Observation]) -> Guess:
-    """With a sum for a decay near 1, one exponent for two, and one ridge, where they fit as well."""
+    """With a sum for a decay near 1, one exponent for two, and one ridge, if they fit as well."""
     now = search.score(guess, evidence)
     one_exponent = {"left": ABSENT, "right": ABSENT}
     options: list[Guess] = []

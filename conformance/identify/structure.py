@@ -88,7 +88,7 @@ def first_fill(box: Box, shape: Shape, steps: int, coupled_from: int = 1) -> int
     sizes = np.random.default_rng(0).uniform(0.8, 1.2, (3, steps))
     grads[:, 0, 1], grads[:, 1, 0] = sizes[0], 0.5 * sizes[1]
     grads[coupled_from - 1 :, 0, 0] = 2 * sizes[2, coupled_from - 1 :]
-    # In a merged matrix, rounding reaches the entries before the last nonzero one, but no later one.
+    # In a merged matrix, rounding reaches the entries before the last nonzero one, and no others.
     for step, filled in _fills(box, Probe.corner(shape, grads)):
         if filled[1, 1]:
             return step

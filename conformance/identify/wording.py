@@ -117,9 +117,9 @@ def _miss(findings: Findings) -> Iterator[str]:
     description, parting = findings.description, findings.parting
     if has_not_started(description.options) and not parting:
         yield (
-            f"No description matches. It mixes no entries of a matrix in {LATEST + 1} steps, so it is "
-            "none of these algorithms, or it starts later. So far it takes the steps of the grafted "
-            "method in"
+            f"No description matches. It mixes no entries of a matrix in {LATEST + 1} steps, so "
+            "it is none of these algorithms, or it starts later. So far it takes the steps of the "
+            "grafted method in"
         )
     else:
         yield f"No description matches. The nearest is {title(description)}, as"
@@ -146,8 +146,8 @@ def _reach(findings: Findings) -> Iterator[str]:
     shapes = _joined([shape_text(shape) for shape in reach.shapes], "and")
     yield (
         f"Fresh probes agree, typically to within {reach.tolerance:g} of the update, on the shapes "
-        f"{shapes}. They took up to {reach.steps} steps of one parameter, on gradients with entries "
-        f"from {SCALES[0]:g} to {SCALES[1]:g}."
+        f"{shapes}. They took up to {reach.steps} steps of one parameter, on gradients with "
+        f"entries from {SCALES[0]:g} to {SCALES[1]:g}."
     )
     for verb in dict.fromkeys(findings.uncovered.values()):
         kinds = [kind for kind, treated in findings.uncovered.items() if treated == verb]

@@ -19,7 +19,6 @@ from shampoo_ref.conformance.model import (
     STATE_DTYPE,
     TIERS,
     Case,
-    Conventions,
     Floats,
     Outputs,
     Profile,
@@ -60,7 +59,7 @@ class PlainPort(Port):
     state: dict[str, Floats]
 
     def __init__(self) -> None:
-        self.conventions: Conventions = {}
+        self.conventions: dict[str, Any] = {}
 
     @abc.abstractmethod
     def direction(self, grad: Floats) -> Floats:

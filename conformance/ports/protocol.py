@@ -5,15 +5,13 @@ docs/porting.md describes the messages. A request holds a `Case`, which has no e
 
 import math
 import re
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 
 from shampoo_ref.conformance.model import Array, Case, Outputs, Profile
 from shampoo_ref.conformance.port import Capabilities, NotCovered, Port, PortError, PortStopped
 from shampoo_ref.conformance.ports.process import LineProcess, ProcessEnded, ProcessError
-
-T = TypeVar("T")
 
 PROTOCOL_VERSIONS = (1, 2)
 DEFAULT_TIMEOUT = 10.0
@@ -156,7 +154,7 @@ def _patience(case: Case) -> float:
     return max(1, work / _SMALL_WORK)
 
 
-def _decode(line: bytes, kind: type[T], strict: bool = True) -> T:
+def _decode[T](line: bytes, kind: type[T], strict: bool = True) -> T:
     """Unless `strict`, it takes 1.0 for an integer."""
     try:
         return msgspec.json.decode(line, type=kind, strict=strict)

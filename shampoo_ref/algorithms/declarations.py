@@ -9,9 +9,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar, cast
-
-T = TypeVar("T")
+from typing import Any, NamedTuple, Self, cast
 
 _SPECIALIZED: dict[tuple[str, type], type[Any]] = {}
 
@@ -77,7 +75,7 @@ class Declaration(NamedTuple):
         return self.saved and not self.traceable
 
 
-def option(
+def option[T](
     default: T,
     rule: Rule,
     doc: str,
@@ -96,7 +94,7 @@ def option(
     return dataclasses.field(default=default, metadata={"option": declaration})
 
 
-def without(values: Mapping[str, T], *names: str) -> dict[str, T]:
+def without[T](values: Mapping[str, T], *names: str) -> dict[str, T]:
     return {name: value for name, value in values.items() if name not in names}
 
 
@@ -226,7 +224,7 @@ def publish(function: Any, options: type[Options], *leading: str) -> None:
     function.__doc__ = describe(options, parameters)
 
 
-def specialize(base: type[T], options: type[Options], module: str, **attributes: Any) -> type[T]:
+def specialize[T](base: type[T], options: type[Options], module: str, **attributes: Any) -> type[T]:
     """A subclass of an optimizer class, whose constructor takes `params` and then `options`."""
 
     if (module, options) in _SPECIALIZED:

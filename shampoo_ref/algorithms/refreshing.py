@@ -1,12 +1,11 @@
 """`refresh_every` as one number, or as a schedule of (from step, every) pairs."""
 
 import itertools
-from typing import TypeAlias
 
 from shampoo_ref.algorithms.declarations import COUNT, Rule, sequence_of
 from shampoo_ref.backend import Array
 
-Interval: TypeAlias = int | tuple[tuple[int, int], ...]
+type Interval = int | tuple[tuple[int, int], ...]
 
 INTERVAL = COUNT | Rule(
     "a schedule of (from step, every) pairs, whose steps rise from 1",

@@ -4,12 +4,10 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.linalg import draws
-
-T = TypeVar("T")
 
 LOG = "log:"  # What starts the name of an entry that is a metric.
 _TAKEN = ("update_rms", "root_age", "refreshed")
@@ -58,7 +56,7 @@ class Step:
             return if_true if flag else if_false
         return self.xp.where(flag, if_true, if_false)
 
-    def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    def cond[T](self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
         """As `select`, but only the chosen function runs. Both must return the same entries."""
         self.place[-1] += 1
 

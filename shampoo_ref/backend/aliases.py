@@ -1,16 +1,16 @@
 """Type aliases. The Array API has no static array type yet, so arrays are `Any`."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any
 
-Array: TypeAlias = Any
-Shape: TypeAlias = tuple[int, ...]
+type Array = Any
+type Shape = tuple[int, ...]
 
 # An array, or nested lists, tuples and dicts of arrays.
-Tree: TypeAlias = Any
+type Tree = Any
 
 # The named arrays that a method keeps for a stack. Each has the block axis first.
-Entries: TypeAlias = dict[str, Array]
+type Entries = dict[str, Array]
 
 
 @functools.lru_cache(typed=True)  # One library's dtypes are not to be compared with another's.

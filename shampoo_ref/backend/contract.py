@@ -3,15 +3,13 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import array_api_compat
 import numpy as np
 
 from shampoo_ref.backend.aliases import Array, Entries
 from shampoo_ref.backend.host import host_memory
-
-T = TypeVar("T")
 
 MOST_MATRICES = 2**14  # In one call of a solver. CUDA's batched eigh fails at about 32,000.
 
@@ -40,10 +38,12 @@ class Contract:
     def holds(self, flag: Array) -> bool:
         return bool(flag)
 
-    def cond(self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    def cond[T](self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
         return if_true() if self.holds(flag) else if_false()
 
-    def while_loop(self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+    def while_loop[T](
+        self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T
+    ) -> T:
         while self.holds(keep_going(carry)):
             carry = body(carry)
         return carry
@@ -73,7 +73,7 @@ class Contract:
 
     # Solvers
 
-    def batched(self, function: Callable[[Array], T], stack: Array) -> T:
+    def batched[T](self, function: Callable[[Array], T], stack: Array) -> T:
         """Apply a LAPACK function, such as `xp.linalg.qr`, to a stack."""
         result: T = self.in_batches(function, stack)
         return result

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from shampoo_ref.backend.aliases import Array
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _MODERATE = 1e11
 
@@ -78,7 +75,7 @@ class Tuning:
 
     # Scheduling
 
-    def map(
+    def map[T, R](
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
         """Apply `function` to independent items, whose costs are roughly `flops`."""
@@ -92,7 +89,7 @@ class Tuning:
         """The most items that `map` works on at once."""
         return 1
 
-    def if_any(self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
+    def if_any[T](self, flags: Array, function: Callable[[], T], otherwise: T) -> T:
         """`function()`, which comes to `otherwise` if no flag is set. Where a look at the flags
         is cheap, it need not run."""
         return function() if not self.looks_freely(flags) or any(flags.tolist()) else otherwise

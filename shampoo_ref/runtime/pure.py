@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, ParamSpec, cast, overload
+from typing import Any, Literal, cast, overload
 
 import array_api_compat
 
@@ -21,8 +21,6 @@ from shampoo_ref.runtime.run_step import take_step
 from shampoo_ref.runtime.state import State, restack
 from shampoo_ref.runtime.summary import Summary, summarize
 from shampoo_ref.runtime.tree import named_leaves, replace_leaves
-
-P = ParamSpec("P")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +97,7 @@ class Optimizer:
         return metrics.read([self.method], state.logbook, state.slots, state.steps)
 
 
-def from_method(method: Callable[P, Method]) -> Callable[P, Optimizer]:
+def from_method[**P](method: Callable[P, Method]) -> Callable[P, Optimizer]:
     """A function that takes the method's options, and returns a pure optimizer."""
     method_class = cast(type[Method], method)
 

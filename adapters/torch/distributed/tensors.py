@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shampoo_ref.backend import Shape
 
-Indices: TypeAlias = range | NDArray[np.int64]
+type Indices = range | NDArray[np.int64]
 
 # The attribute that marks a parameter which no longer knows its place in the whole tensor.
 _REFUSED = {

@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import shampoo_ref
 from shampoo_ref.conformance.checking.results import PortReport, Report
@@ -26,7 +26,6 @@ from shampoo_ref.conformance.ports.peers.field import LIBRARIES
 from shampoo_ref.conformance.ports.pooled import pooled_jax
 from shampoo_ref.conformance.ports.protocol import DEFAULT_TIMEOUT, SubprocessPort
 
-T = TypeVar("T")
 _LOG_SECONDS = 15
 
 
@@ -269,7 +268,7 @@ def _check(
         return PortReport(name=name, verdict="failed", message=str(error))
 
 
-def _in_a_log(jobs: Sequence[T]) -> Iterator[T]:
+def _in_a_log[T](jobs: Sequence[T]) -> Iterator[T]:
     due = time.monotonic() + _LOG_SECONDS
     for done, job in enumerate(jobs):
         if time.monotonic() > due:

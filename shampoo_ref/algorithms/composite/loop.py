@@ -1,14 +1,12 @@
 """A loop in which each block of a stack stops on its own."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from shampoo_ref.backend import Array, Backend
 
-S = TypeVar("S", bound=tuple[Any, ...])
 
-
-def iterate(
+def iterate[S: tuple[Any, ...]](
     backend: Backend,
     advance: Callable[[S, Array], tuple[S, Array]],
     state: S,

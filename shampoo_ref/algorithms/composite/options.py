@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, Rule,
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Shape
 
-Bound: TypeAlias = Any  # A number, or an array that broadcasts to the parameter's shape.
+type Bound = Any  # A number, or an array that broadcasts to the parameter's shape.
 
 PENALTIES = ("l1", "l2_norm", "squared_l2")
 _CONSTRAINTS = ("radius", "lower", "upper")
