@@ -1,5 +1,6 @@
 """CuPy's side of the core's seams."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ class CuPyBackend(Backend):
     def scope(self) -> Any:
         return cupyx.errstate(linalg="raise")  # CuPy ignores its solvers' status by default.
 
+    @property
+    def solver_errors(self) -> tuple[type[Exception], ...]:
+        """Naming cuSOLVER loads it, so this waits until a solver has raised."""
+        return (*super().solver_errors, cupy.cuda.cusolver.CUSOLVERError)
+
     def eigh_by_library(self, matrices: Array) -> Any:
         """CuPy sends any stack to Jacobi's method, and only a lone matrix to `syevd`."""
         if matrices.shape[1] <= gpu.MOST_FOR_JACOBI:
@@ -25,7 +31,17 @@ class CuPyBackend(Backend):
         return cupy.stack(values), cupy.stack(vectors)
 
     def find_device(self, wanted: Any = None) -> Any:
-        return wanted if isinstance(wanted, cupy.cuda.Device) else cupy.cuda.Device(wanted)
+        if isinstance(wanted, cupy.cuda.Device):
+            wanted = wanted.id
+        match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", "cuda" if wanted is None else str(wanted))
+        if not match:
+            raise ValueError('CuPy keeps arrays only on a GPU, such as "cuda" or "cuda:1"')
+        if match[1] is None:
+            return cupy.cuda.Device()
+        count = cupy.cuda.runtime.getDeviceCount()
+        if int(match[1]) >= count:
+            raise ValueError(f"CuPy sees no GPU after cuda:{count - 1}")
+        return cupy.cuda.Device(int(match[1]))
 
     def read(self, scalars: Sequence[Array]) -> list[float]:
         return list(cupy.stack(scalars).tolist()) if scalars else []

@@ -24,9 +24,11 @@ _PACKAGES = [
 _FOR_EVERY_BACKEND = [
     f"tests/core/test_{name}.py" for name in ("hard_inputs", "large_stacks", "solvers")
 ]
+_EAGER_FILES = ("checkpoints", "devices", "layouts", "narrow_parameters", "screened_step")
 _FOR_EAGER_BACKENDS = [
-    *(f"tests/core/test_{name}.py" for name in ("checkpoints", "devices", "narrow_parameters")),
+    *(f"tests/core/test_{name}.py" for name in _EAGER_FILES),
     "tests/adapters/test_torch.py",
+    "tests/adapters/test_gpu.py",
 ]
 _DESCRIBE = (
     "import importlib, json, sys; from benchmarks.machine import describe_machine; "
@@ -49,7 +51,8 @@ def checks(device: str, out: Path) -> dict[str, list[str]]:
     for file in _FOR_EVERY_BACKEND:
         commands[f"{Path(file).stem}-jax"] = [*tests, file, "-k", "Jax or jit"]
         commands[f"{Path(file).stem}-eager"] = [*tests, file, "-k", "not Jax and not jit"]
-    commands["other-tests"] = [*tests, *_FOR_EAGER_BACKENDS, "-k", "not Jax and not jit"]
+    for file in _FOR_EAGER_BACKENDS:
+        commands[Path(file).stem] = [*tests, file, "-k", "not Jax and not jit"]
     return commands
 
 

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -38,8 +39,13 @@ def pytest_generate_tests(metafunc):
 def screened(monkeypatch):
     """Even a tiny model takes the step of a large one: screened, and written in place."""
     from shampoo_ref.backend import Backend
+    from shampoo_ref.runtime import screen
 
     monkeypatch.setattr(Backend, "small_model", lambda self, device: 0)
+    monkeypatch.setattr("shampoo_ref.adapters.tuning.gpu.SMALL_MODEL", 0)
+    monkeypatch.setattr(screen, "unvouched", spy := mock.Mock(wraps=screen.unvouched))
+    yield
+    assert spy.called, "no step took the path of a large model"
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,10 +32,18 @@ class TorchBackend(Backend):
     # A dry run on the meta device has no values to refuse.
 
     def read(self, scalars: Sequence[Array]) -> list[float]:
-        if not scalars or isinstance(scalars[0], float):
-            return list(scalars)
-        together = torch.stack(list(scalars))
-        return [0.0] * len(scalars) if together.is_meta else together.tolist()
+        """They may lie on several devices. Each device is read once."""
+        numbers = list(scalars)
+        by_device = defaultdict(list)
+        for at, scalar in enumerate(scalars):
+            if not isinstance(scalar, float):
+                by_device[scalar.device].append(at)
+        for places in by_device.values():
+            together = torch.stack([scalars[at] for at in places])
+            values = [0.0] * len(places) if together.is_meta else together.tolist()
+            for at, value in zip(places, values, strict=True):
+                numbers[at] = value
+        return numbers
 
     def holds(self, flag: Array) -> bool:
         return getattr(flag, "is_meta", False) or bool(flag)

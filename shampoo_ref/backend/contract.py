@@ -15,8 +15,6 @@ MOST_MATRICES = 2**14  # In one call of a solver. CUDA's batched eigh fails at a
 
 
 class Contract:
-    solver_errors: tuple[type[Exception], ...] = (np.linalg.LinAlgError,)
-
     def __init__(self, xp: Any) -> None:
         self.xp = xp
         self.solver_message = ""  # Of the last solver that raised, for the step's error.
@@ -72,6 +70,10 @@ class Contract:
         return found
 
     # Solvers
+
+    @property
+    def solver_errors(self) -> tuple[type[Exception], ...]:
+        return (np.linalg.LinAlgError,)
 
     def batched[T](self, function: Callable[[Array], T], stack: Array) -> T:
         """Apply a LAPACK function, such as `xp.linalg.qr`, to a stack."""

@@ -408,8 +408,8 @@ def test_a_compiled_step_is_the_eager_one(device):
 
 def foreign_names():
     """Of torch.optim, and of the peers that are Torch optimizers."""
-    import pytorch_optimizer as po
-    import torch_optimizer
+    po = pytest.importorskip("pytorch_optimizer")
+    torch_optimizer = pytest.importorskip("torch_optimizer")
 
     classes = [found for found in vars(torch.optim).values() if isinstance(found, type)]
     classes += [po.Shampoo, po.SOAP, po.Muon, torch_optimizer.Shampoo]

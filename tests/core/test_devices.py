@@ -1,7 +1,5 @@
 """State on another device than its parameter, and what CUDA's solvers need."""
 
-import importlib
-import sys
 from unittest import mock
 
 import array_api_strict as xp
@@ -93,17 +91,3 @@ def test_a_solvers_own_message_is_kept(monkeypatch):
         monkeypatch.setattr(f"array_api_compat.numpy.linalg.{name}", failing)
     with pytest.raises(sr.NonFiniteError, match="A solver said: CUSOLVER_STATUS_INVALID_VALUE"):
         NumPy("Shampoo", START).step(GRADIENTS[0])
-
-
-def test_cupy_decomposes_large_factors_one_at_a_time(monkeypatch):
-    """NumPy stands in for CuPy, so this shows only which calls are made."""
-    monkeypatch.setitem(sys.modules, "cupy", np)
-    monkeypatch.setitem(sys.modules, "cupyx", mock.Mock())
-    name = "shampoo_ref.adapters.cupy_backend"
-    spec = importlib.util.find_spec(name)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(np.linalg, "eigh", solver := mock.Mock(side_effect=np.linalg.eigh))
-    for size in (32, 33):
-        values, _ = module.CuPyBackend(np).eigh(np.eye(size) * np.reshape([1.0, 2.0], (2, 1, 1)))
-        np.testing.assert_allclose(values, np.repeat([[1], [2]], size, 1))
-    assert [call.args[0].ndim for call in solver.call_args_list] == [3, 2, 2]
