@@ -1,7 +1,7 @@
 """Ours and the peers at equal settings, each brought to just before the same refresh.
 
-Meta's runs AdamW-style Shampoo, against our core, NumPy, Torch and CuPy. Google's has no momentum
-before preconditioning, so it runs classic Shampoo, against our JAX adapter.
+Meta's runs AdamW-style Shampoo, against our core, NumPy and Torch, or on a GPU against CuPy, Torch
+and JAX. Google's has no momentum before preconditioning, so it runs classic Shampoo, against JAX.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ class Cell:
         warm = self.warmed(
             runners.on_torch(build, self.gradients, self.device)
         ).optimizer.checkpoint()
-        interfaces = ["JAX"] if algorithm == "Shampoo" else self._eager_interfaces()
+        interfaces = ["JAX"] if algorithm == "Shampoo" else self._against_meta()
         starts = {
             f"{interface} {dtype}": functools.partial(
                 self._start, algorithm, interface, dtype, warm
@@ -84,8 +84,8 @@ class Cell:
         exact = self._start(algorithm, "Torch", "float64", warm, solver="eigh")
         return runners.next_update(exact), starts
 
-    def _eager_interfaces(self) -> list[str]:
-        return ["core", "NumPy", "Torch"] if self.device == "cpu" else ["CuPy", "Torch"]
+    def _against_meta(self) -> list[str]:
+        return ["core", "NumPy", "Torch"] if self.device == "cpu" else ["CuPy", "Torch", "JAX"]
 
     def _start(
         self, algorithm: str, interface: str, dtype: str, warm: sr.Checkpoint, **more: Any
@@ -98,7 +98,8 @@ class Cell:
         if interface == "core":
             return runners.on_core(sr.Optimizer(method), gradients, saved)
         if interface == "JAX":
-            return runners.on_jax(our_jax.shampoo(LR, **options), gradients, saved)
+            factory = our_jax.shampoo if algorithm == "Shampoo" else our_jax.adamw_shampoo
+            return runners.on_jax(factory(LR, **options), gradients, saved)
         if interface == "NumPy":
             adapter, start = our_numpy, runners.on_numpy
         elif interface == "CuPy":

@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, within ten minutes: the checks, the solvers, then the benchmarks.
+"""Everything that needs a GPU, within ten minutes: the checks, and then the benchmarks.
 
 It needs no network and installs nothing. `--device cpu` rehearses it, with small shapes.
 """
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # When the checks and each timed stage must end, in seconds. A rehearsal may have few cores.
-_DEADLINES = {"cuda": (240, 330, 490, 580), "cpu": (1800, 1900, 2000, 2100)}
+_DEADLINES = {"cuda": (200, 380, 470, 520, 580), "cpu": (1800, 1900, 2000, 2100, 2200)}
 
 _PACKAGES = [
     *("numpy", "array_api_compat", "array_api_strict", "jinja2", "mpmath", "msgspec", "rich"),
@@ -57,25 +57,18 @@ def checks(device: str, out: Path) -> dict[str, list[str]]:
 
 
 def timed(device: str, out: Path) -> dict[str, list[str]]:
-    """Each has the GPU to itself, and writes its file after every measurement."""
-    small = ["--workloads", "mlp-40"] * (device == "cpu")
-    arguments = {
-        "solvers": ["--sizes", "40"] * (device == "cpu"),
-        "speed": [
-            "--settings",
-            "1",
-            "20",
-            "--skip",
-            "Google",
-            "eigenvectors",
-            "--rounds=2",
-            *small,
-        ],
-        "dash": small,
+    """The most valuable go first. Each has the GPU to itself, and writes its file as it goes."""
+    models, sizes = (["--workloads=mlp-40"], ["--sizes=40"]) if device == "cpu" else ([], [])
+    speed = ["benchmarks.speed", *models, "--settings", "20", "1", "--rounds=2", "--skip"]
+    programs = {
+        "speed": [*speed, "JAX", "eigenvectors"],
+        "dash": ["benchmarks.dash", *models],
+        "solvers": ["benchmarks.solvers", *sizes],
+        "speed-jax": [*speed, "Google", "Meta", "CuPy"],  # Most of its time goes to compiling.
     }
     return {
-        name: ["-m", f"benchmarks.{name}", f"--device={device}", f"--json={out}/{name}.json", *more]
-        for name, more in arguments.items()
+        name: ["-m", *program, f"--device={device}", f"--json={out}/{name}.json"]
+        for name, program in programs.items()
     }
 
 

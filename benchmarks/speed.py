@@ -29,7 +29,9 @@ def measure(cell: Cell, skip: list[str], rounds: int) -> dict[str, Any]:
     results: dict[str, dict[str, float]] = {}
     is_recommended = isinstance(cell, RecommendedCell)
     contests = [("AdamWShampoo", "Meta", cell.meta), ("Shampoo", "Google", cell.google)]
-    for algorithm, peer, peers in contests[: 1 if is_recommended or "JAX" in skip else 2]:
+    if is_recommended or "JAX" in skip or "Google" in skip:
+        contests.pop()
+    for algorithm, peer, peers in contests:
         exact, starts = cell.ours(algorithm)
         starts |= peers() if is_importable(peer) else {}
         theirs = cell.exact_for_peer() if is_recommended else exact

@@ -4,15 +4,17 @@ Orbax loads a file only into the same structure, so no release may add a fact to
 earlier one could make. That is why an option at its default is not among them.
 """
 
+import bisect
 import contextlib
 import functools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 
-from shampoo_ref.adapters.jax.state import ShampooState, stacks_of
+from shampoo_ref.adapters.jax.state import ShampooState, key_of, stacks_of
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Tree
 from shampoo_ref.runtime.checkpoint import CheckpointError, as_json, recorded_options
@@ -30,6 +32,8 @@ _MARKS = {
     "by number": {"algorithm"},
     "by fields": {"format", "algorithm"},  # Or in any other way that the names do not show.
 }
+# An order "by fields" also marks some of the parameters' facts, as the bits of a checksum.
+_MOST_CHECK_BITS = 24
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -69,7 +73,7 @@ def describe(methods: Sequence[Method], slots: tuple[Slot, ...]) -> Facts:
             facts["with metrics"] = True
         if slot.narrow:
             facts[f"dtype of {slot.name}"] = slot.narrow
-    marks = _MARKS[_order_of(slots)]
+    marks = _marks(slots)
     spelled: dict[str, Any] = {
         f"{name}={value}": {} if name in marks else None for name, value in facts.items()
     }
@@ -103,10 +107,15 @@ def in_saved_order(facts: Mapping[str, Any], slots: tuple[Slot, ...], params: Tr
     if order in _SORTS:
         return sorted(slots, key=lambda slot: _SORTS[order](slot.name))
     # Only `params` can tell, and only if it is the model's own tree.
-    is_resorted = order == "by fields" and _order_of(slots) != order
+    if order == "by fields":
+        if _marked(facts) != _marks(slots):
+            raise CheckpointError(
+                "the state was saved from a tree in another order, such as that of a class's "
+                "fields. Pass the model's own parameters, with the fields ordered as they were"
+            )
+        return list(slots)
     nodes = jax.tree.leaves(params, is_leaf=_has_numbers_as_text)
-    has_numbers_as_text = any(map(_has_numbers_as_text, nodes))
-    if is_resorted or (has_numbers_as_text and not _is_sorted(slots, _by_number)):
+    if any(map(_has_numbers_as_text, nodes)) and not _is_sorted(slots, _by_number):
         raise CheckpointError(
             "the saved state does not say in which order it holds the parameters, and a tree that "
             'is read with no target has lost that order: "10" sorts before "2", and fields sort by '
@@ -137,8 +146,43 @@ def _order_of(slots: tuple[Slot, ...]) -> str:
 
 def _saved_order(facts: Mapping[str, Any]) -> str | None:
     """None for a file of the first two releases."""
-    marked = {fact.partition("=")[0] for fact, value in facts.items() if value is not None}
+    marked = _marked(facts) & _MARKS["by fields"]
     return next((order for order, marks in _MARKS.items() if marks == marked), None)
+
+
+def _marked(facts: Mapping[str, Any]) -> set[str]:
+    return {fact.rpartition("=")[0] for fact, value in facts.items() if value is not None}
+
+
+@functools.lru_cache(maxsize=64)
+def _marks(slots: tuple[Slot, ...]) -> set[str]:
+    order = _order_of(slots)
+    if order in _SORTS:
+        return _MARKS[order]
+    names = sorted(slot.name for slot in slots)[:_MOST_CHECK_BITS]
+    checksum = _rank_of_order(slots) % _largest_prime(2 ** len(names))
+    return _MARKS[order] | {f"parameter {x}" for bit, x in enumerate(names) if checksum >> bit & 1}
+
+
+def _rank_of_order(slots: tuple[Slot, ...]) -> int:
+    """The number of this order, among all those that the stacks could hold their members in."""
+    rank = 0
+    for stack in sorted(stacks_of(slots), key=key_of):
+        names = list(dict.fromkeys(slots[piece.member].name for piece in stack.pieces))
+        left = sorted(names)
+        for name in names:
+            place = bisect.bisect_left(left, name)
+            rank = rank * len(left) + place
+            del left[place]
+    return rank
+
+
+def _largest_prime(limit: int) -> int:
+    return next(
+        number
+        for number in range(limit, 1, -1)
+        if all(number % factor for factor in range(2, math.isqrt(number) + 1))
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -174,6 +218,8 @@ def _check_flax_file(ours: Facts, saved: Mapping[str, Any]) -> Facts:
         had, has = _difference(saved.keys() - _HARMLESS, ours), _difference(ours, saved)
     elif _saved_order(saved) not in (None, _saved_order(ours)):
         had, has = f"leaves sorted {_saved_order(saved)}", f"them sorted {_saved_order(ours)}"
+    elif _marked(saved) and _marked(saved) != _marked(ours):
+        had, has = "fields in one order", "them in another"
     else:
         return ours
     raise CheckpointError(

@@ -5,6 +5,7 @@ flattened form for every key of the live groups. A new key would lock out all ol
 the first release's options always have keys, and later ones travel inside "format_version".
 """
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -83,9 +84,31 @@ def unpacked(method_class: type[Method], saved: Mapping[str, Any]) -> dict[str, 
             raise CheckpointError(f"the checkpoint has an option {name!r}, which is unknown here")
         later = later_defaults(method_class) | changed
     check_version(version, FORMAT_VERSION)
+    if version == 1:
+        _warn_of_unread_options(method_class, saved)
     # A partial load leaves our own value under a key that the file lacks.
     fixed = {name: x for name, x in later.items() if declarations[name].is_fixed}
     return later | dict(saved) | fixed | {"format_version": FORMAT_VERSION}
+
+
+def _warn_of_unread_options(method_class: type[Method], saved: Mapping[str, Any]) -> None:
+    """`dcp.load` reads only the keys that it is asked for. Its groups list parameters by name."""
+    unread = sorted(later_defaults(method_class).keys() - saved.keys())
+    if unread and any(isinstance(key, str) for key in saved["params"]):
+        warnings.warn(
+            f"this distributed checkpoint is at version 1, so any {', '.join(unread)} in it was "
+            "not read. If the run set one of those, load the checkpoint with load_by_name",
+            stacklevel=2,
+        )
+
+
+def unpack_copy(method_class: type[Method], group: dict[str, Any]) -> None:
+    """Give keys to the options that travel inside a copy of a live group, such as `dict(group)`."""
+    version = group.get("format_version")
+    if isinstance(version, tuple):
+        for name, value in (later_defaults(method_class) | version[1]).items():
+            group.setdefault(name, value)
+        group["format_version"] = FORMAT_VERSION
 
 
 def _without_numpy(value: Any) -> Any:
@@ -110,6 +133,13 @@ class LiveGroup(dict[str, Any]):
         for name, value in self._given.items():
             if self._last_given.get(name, _UNSEEN) is not value:
                 self[name] = value
+
+    def __getitem__(self, name: str) -> Any:
+        """`dict(group)` copies only the listed keys, so the other options ride as in `packed`."""
+        if name != "format_version":
+            return super().__getitem__(name)
+        whole = later_defaults(self._method_class) | self.copy()
+        return FORMAT_VERSION, {name: whole[name] for name in _changed(self._method_class, whole)}
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)

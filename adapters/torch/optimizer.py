@@ -12,7 +12,7 @@ from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed.model import DistributedModel
 from shampoo_ref.adapters.torch.distributed.tensors import is_sharded
 from shampoo_ref.adapters.torch.exposed import StateView
-from shampoo_ref.adapters.torch.group_format import LiveGroup
+from shampoo_ref.adapters.torch.group_format import LiveGroup, unpack_copy
 from shampoo_ref.adapters.torch.store import Store, has_many_processes
 from shampoo_ref.algorithms.declarations import POSITIVE, specialize, without
 from shampoo_ref.algorithms.method import Method
@@ -66,6 +66,7 @@ class Optimizer[**P](torch.optim.Optimizer):
         self._store.divisions.patience = seconds
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        unpack_copy(self.method_class, param_group)
         groups.refuse_ignored(self.method_class, param_group)
         foreign.refuse_typos(self.method_class, param_group)
         method = groups.read_method(self.method_class, self.defaults | param_group.copy())

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from flax import nnx, serialization
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import shampoo_ref as sr
 from shampoo_ref.adapters import jax as for_jax
@@ -163,7 +168,7 @@ def test_each_layer_gets_its_own_state_back(form, kind, is_old, tmp_path):
     if keeps_lists or not (is_old or kind == "fields"):
         assert_own_momentum(TX.restore(read["state"], read["params"]), read["params"])
     elif not (is_old and kind == "fields"):  # Nothing tells that file from one of a dict.
-        with pytest.raises(sr.CheckpointError, match="in which order"):
+        with pytest.raises(sr.CheckpointError, match="in which order|another order"):
             TX.restore(read["state"], read["params"])
 
 
@@ -175,3 +180,52 @@ def test_a_state_for_the_same_names_in_another_order_is_refused_and_converted():
     with pytest.raises(sr.CheckpointError, match="sorted by number"):
         serialization.from_bytes(TX.init(text), serialization.to_bytes(state))
     assert_own_momentum(TX.restore(state, text), text)
+
+
+def stepped_once(params):
+    transformation, rng = for_jax.muon(0.1), np.random.default_rng(0)
+    grads = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32), params)
+    return transformation, transformation.update(grads, transformation.init(params), params)[1]
+
+
+def test_fields_that_were_reordered_never_swap_their_states():
+    orders = list(itertools.permutations("kqv"))[1:]  # The first is sorted by name.
+    trees = [OrderedDict.fromkeys(order, np.ones((2, 2), np.float32)) for order in orders]
+    for saved in trees:
+        transformation, state = stepped_once(saved)
+        data = serialization.to_bytes(state)
+        for other in (tree for tree in trees if tree is not saved):
+            with pytest.raises(sr.CheckpointError, match="another order"):
+                transformation.restore(serialization.msgpack_restore(data), other)
+            with pytest.raises(sr.CheckpointError, match="fields in one order"):
+                serialization.from_bytes(transformation.init(other), data)
+
+
+def test_a_tree_that_sorts_numbers_both_ways_gets_its_own_state_back():
+    ones = np.ones((2, 2), np.float32)
+    params = {"layers": [ones] * 11, "heads": {"2": ones, "10": ones}}
+    transformation, state = stepped_once(params)
+    read = serialization.msgpack_restore(serialization.to_bytes(state))
+    np.testing.assert_equal(
+        jax.device_get(transformation.restore(read, params).stacks), jax.device_get(state.stacks)
+    )
+
+
+@pytest.mark.parametrize("gain", [1, 3])
+def test_a_copy_of_a_group_keeps_every_option(gain):
+    first, second = (torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2))
+    given = {"params": [first], "graft_gain": gain, "relative_ridge": 0.01}
+    optimizer = for_torch.AdamWShampoo([given], graft="adam", graft_gain=2)
+    optimizer.add_param_group({**optimizer.param_groups[0], "params": [second]})
+    rebuilt = for_torch.AdamWShampoo(list(map(dict, optimizer.param_groups)))
+    options = [(group["graft_gain"], group["relative_ridge"]) for group in rebuilt.param_groups]
+    assert options == [(gain, 0.01)] * 2
+
+
+def test_options_that_an_old_distributed_checkpoint_may_hide_are_named():
+    model = torch.nn.Linear(2, 2)
+    optimizer = for_torch.AdamWShampoo(model.named_parameters())
+    saved = get_optimizer_state_dict(model, optimizer)
+    saved["param_groups"][0]["format_version"] = 1  # As `dcp.load` leaves it.
+    with pytest.warns(UserWarning, match="relative_ridge.* was not read.* load_by_name"):
+        set_optimizer_state_dict(model, optimizer, saved)
