@@ -58,7 +58,7 @@ def checks(device: str, out: Path) -> dict[str, list[str]]:
 
 def timed(device: str, out: Path) -> dict[str, list[str]]:
     """The most valuable go first. Each has the GPU to itself, and writes its file as it goes."""
-    models, sizes = (["--workloads=mlp-40"], ["--sizes=40"]) if device == "cpu" else ([], [])
+    models, sizes = (["--workloads=text-8x1"], ["--sizes=40"]) if device == "cpu" else ([], [])
     speed = ["benchmarks.speed", *models, "--settings", "20", "1", "--rounds=2", "--skip"]
     programs = {
         "speed": [*speed, "JAX", "eigenvectors"],

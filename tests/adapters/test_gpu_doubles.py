@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from benchmarks import gpu
+
 FILES = [
     "tests/adapters/test_gpu.py",
     *(f"tests/core/test_{name}.py" for name in ("devices", "checkpoints", "narrow_parameters")),
@@ -17,3 +19,30 @@ def test_the_gpu_code_runs_on_the_doubles(file, pytestconfig):
     command += ["-k", "not Jax and not jit"]
     run = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr
+
+
+BLOCKED = """
+import runpy, sys
+for name in "accelerate cvxpy hypothesis jsonschema lightning matplotlib orbax psutil".split():
+    sys.modules[name] = None
+for name in "pytorch_optimizer sklearn torch_optimizer transformers".split():
+    sys.modules[name] = None
+sys.argv = sys.argv[1:]
+runpy.run_module(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_make_gpu_needs_only_the_packages_that_it_lists(pytestconfig, tmp_path):
+    words = {word for command in gpu.checks("cpu", tmp_path).values() for word in command}
+    collect = ["pytest", "--collect-only", "--disable-plugin-autoload"]
+    collect += sorted(word for word in words if word.endswith(".py"))
+    speed = gpu.timed("cpu", tmp_path)["speed"][1:]
+    for command in (collect, speed):
+        run = subprocess.run(
+            [sys.executable, "-c", BLOCKED, *command],
+            capture_output=True,
+            text=True,
+            cwd=pytestconfig.rootpath,
+        )
+        assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]
+    assert "Torch float64" in (tmp_path / "speed.json").read_text()
