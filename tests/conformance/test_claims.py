@@ -72,7 +72,7 @@ def test_a_declared_convention_is_required():
 def test_a_summed_momentum_beside_an_eps_is_named(declared):
     class Jordan(PlainRelatives):
         def unit(self, matrix):
-            return matrix / (self.norm(matrix) + 1e-7 * (1 - self.theta))
+            return matrix / (self.norm(matrix) + 1e-7 * (1 - self.betas()[0]))
 
     report = claiming({"muon": ["lr", "betas", "nesterov"]}, Jordan, conventions=declared)
     assert all('"norm_eps_added": 1e-7' in found.explanation for found in report.diagnoses)

@@ -13,8 +13,7 @@ from shampoo_ref.conformance.family import family_names, load_family
 from shampoo_ref.conformance.generation import recipes as stored
 from shampoo_ref.conformance.generation.design import recipes
 from shampoo_ref.conformance.generation.suite import EVERYTHING, entries, generated
-from shampoo_ref.conformance.oracle.float64.arithmetic import Accurate
-from shampoo_ref.conformance.oracle.float64.run import can_run, run
+from shampoo_ref.conformance.oracle.float64 import Float64Oracle, can_run
 from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS
 from shampoo_ref.conformance.vectors import load_vectors, read_file
@@ -28,7 +27,7 @@ def test_the_float64_oracle_agrees_with_mpmath():
     assert {vector.case.algorithm for vector in vectors} == set(METHODS)
     for vector in vectors:
         for profile, tolerance in vector.tolerances.items():
-            found = run(Accurate(profile, {}, EVERYTHING.rules), vector.case)
+            found = Float64Oracle(profile).expected(vector.case)
             error = worst_error(found, expected_outputs(vector))
             assert error <= tolerance / 2, (vector.case.id, profile)
 

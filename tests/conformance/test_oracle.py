@@ -8,6 +8,7 @@ import pytest
 
 from shampoo_ref import conformance
 from shampoo_ref.conformance.families.shampoo.oracle import oracle
+from shampoo_ref.conformance.family import load_family
 from shampoo_ref.conformance.generation.drafts import Drafter
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, exact, mp, norm
 from shampoo_ref.conformance.oracle.primitives import inverse_root, mode_product, unfold
@@ -122,13 +123,57 @@ def test_the_specifications_shapes():
     assert [len(block) for block in block_indices((7,), {"block_size": 3})] == [3, 3, 1]
 
 
-def test_no_oracle_imports_the_core():
+@pytest.mark.parametrize(
+    ("family", "name", "option"),
+    [
+        ("relatives", "kl_shampoo", {"exponents": 0.25}),
+        ("relatives", "kl_shampoo", {"graft": "adam"}),
+        ("relatives", "kl_shampoo", {"relative_ridge": 0.5}),
+        ("relatives", "soap", {"nesterov": True}),
+        ("shampoo", "full_matrix_adagrad", {"l1": 0.5}),
+        ("composite", "full_matrix_adagrad", {"eps": 0.5}),
+    ],
+    ids=str,
+)
+def test_the_oracle_refuses_an_option_that_it_lacks(family, name, option):
+    case = Drafter(name, 0, option).trajectory("test", "", gradients=[G]).case
+    with pytest.raises(ValueError, match=f"oracle of {name} lacks {next(iter(option))}$"):
+        run(load_family(family).oracle, Arithmetic(), case)
+
+
+def imported_names(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, file
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def reached_from(*patterns):
+    """The suite's files that these import, at any depth. None may import the core."""
     root = Path(conformance.__file__).parent
-    files = [*root.glob("oracle/*.py"), *root.glob("families/*/oracle*.py")]
-    assert len(files) > 4
-    allowed = tuple(f"shampoo_ref.conformance.{name}" for name in ("oracle", "model", "families"))
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for name in (f"{getattr(node, 'module', '')}.{a.name}" for a in node.names):
-                    assert "shampoo_ref" not in name or name.startswith(allowed), file
+    waiting, reached = [file for pattern in patterns for file in root.glob(pattern)], set()
+    while waiting:
+        if (file := waiting.pop()) in reached:
+            continue
+        reached.add(file)
+        for name in imported_names(file):
+            package, *parts = name.split(".")
+            if package == "shampoo_ref":
+                assert parts[:1] == ["conformance"], f"{file} imports {name}"
+                path = root.joinpath(*parts[1:])
+                waiting += filter(Path.is_file, [path.with_suffix(".py"), path / "__init__.py"])
+    return {file.relative_to(root).as_posix() for file in reached}
+
+
+def test_no_oracle_imports_the_core():
+    reached = reached_from("oracle/**/*.py", "families/*/oracle.py")
+    assert {"oracle/float64.py", "conventions/soap.py", "ports/plain.py"} <= reached
+
+
+def test_the_mpmath_oracles_share_no_equations_with_the_plain_ports():
+    reached = reached_from("families/*/oracle.py")
+    assert "oracle/primitives.py" in reached
+    assert not {"oracle/float64.py", "ports/plain.py"} & reached

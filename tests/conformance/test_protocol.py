@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -106,6 +108,7 @@ def test_a_port_that_cannot_start(command, cause):
         ("reply(None)", "NaN or inf"),
         ("reply('1.0')", "value '1.0' - at"),
         ("reply(shape=[1], count=1)", "shape"),
+        ("reply(shape=[2.5, 2], count=4)", "multiple of 1"),
         ("reply(count=1)", "does not hold 1 entries"),
         ("say(id=case['id'], outputs=[])", "step"),
         ("say(id=case['id'])", 'none of "outputs"'),
@@ -116,6 +119,32 @@ def test_a_port_that_cannot_start(command, cause):
 )
 def test_a_port_that_answers_badly(line, cause):
     assert cause.lower() in causes(check(python_port(line) + "; exit $?")).lower()
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        r"b'\xef\xbb\xbf' + text + b'\n'",
+        r"b'\n \r\n' + text + b'\r\n\r\n'",
+        r"b'\xef\xbb\xbf\r\n' + text + b'\n'",
+        r"json.dumps(json.loads(text, parse_int=float)).encode() + b'\n'",
+    ],
+    ids=["bom", "blank-lines", "bom-alone", "floats-for-integers"],
+)
+def test_a_right_port_may_spell_its_replies_as_its_language_does(spelling):
+    page = (Path(__file__).parents[2] / "docs/porting.md").read_text(encoding="utf-8")
+    script = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
+    script = script.replace(
+        "print(json.dumps(reply), flush=True)",
+        f"text = json.dumps(reply).encode(); out = sys.stdout.buffer; out.write({spelling}); "
+        "out.flush()",
+    )
+    assert spelling in script
+    assert check(shlex.join([sys.executable, "-c", script])).verdict == "passed"
+
+
+def test_endless_blank_lines_are_no_reply():
+    assert "no reply within 1 s" in causes(check("yes ''", 1))
 
 
 def test_a_crash_names_its_signal_and_is_retried_only_a_few_times():

@@ -75,6 +75,31 @@ def test_a_schedule_is_followed_and_flags_replace_the_file(path, replay):
     assert "step 1: the recorded update is 2 times as long" in text
 
 
+def test_a_convention_is_a_key_or_a_flag_and_a_cause_is_named(path, replay):
+    run = shampoo_run()
+    run["grads"] = -run["grads"]
+    np.savez(path, **run, **OPTIONS, maximize=True)
+    assert replay()[0] == 0
+    assert replay("--set", "maximize=false")[0] == 1
+    np.savez(path, **shampoo_run(), **OPTIONS | {"eps": 1e-30})
+    assert replay("--set", "initial_factor=1e-3")[0] == 0
+    status, text = replay()
+    assert status == 1
+    assert "agrees with a reference that differs in these ways" in text
+    assert "eps is 0.001, and not 1e-30" in text
+
+
+def test_a_description_replaces_the_files_settings(path, replay, tmp_path):
+    like = tmp_path / "like.json"
+    np.savez(path, **shampoo_run(), algorithm="soap", lr=0.5)
+    for lr, status in [(0.25, 0), (0.26, 1)]:
+        options = {"lr": lr, "eps": 1e-3}
+        like.write_text(json.dumps({"version": 1, "algorithm": "shampoo", "options": options}))
+        found, text = replay("--like", str(like))
+        assert found == status, text
+    assert "lr is 0.25, and not 0.26" in text
+
+
 def test_a_small_error_is_found_unless_allowed(path, replay):
     np.savez(path, **shampoo_run(), **OPTIONS | {"lr": 0.25 * (1 + 1e-6)})
     assert replay()[0] == 1
@@ -204,6 +229,26 @@ def test_a_used_optimizer_is_refused(path, model):
         pass
 
 
+@pytest.mark.parametrize("counts_steps", [False, True])
+def test_a_state_that_the_constructor_filled_is_no_sign_of_a_step(path, model, counts_steps):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for param in model.parameters():
+        optimizer.state[param] |= {"use_muon": True, "average": param.detach().clone()}
+        optimizer.state[param] |= {"squares": torch.full_like(param, 0.1)}
+        optimizer.state[param] |= {"step": torch.tensor(0.0)} if counts_steps else {}
+    with record(optimizer, path):
+        train(model, optimizer, 2)
+    with np.load(path) as file:
+        assert file["grads/0"].shape == (2, 3, 5)
+
+
+def test_a_used_optimizer_that_counts_no_steps_is_refused(path, model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    train(model, optimizer, 1)
+    with pytest.raises(ValueError, match="already stepped"), record(optimizer, path):
+        pass
+
+
 def test_the_pages_example_replays(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/replay.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
@@ -237,6 +282,14 @@ def record_network(
 def assert_agrees(replay, *flags):
     status, text = replay(*flags)
     assert status == 0, text
+    return text
+
+
+def assert_unjudged_after_the_refresh(replay):
+    status, text = replay()
+    assert status == 1, text
+    assert "no step of SOAP after its first refresh could be judged" in text
+    assert "that were judged do not differ" in text
     return text
 
 
@@ -426,7 +479,7 @@ def authors_soap(params):
 @pytest.mark.parametrize("seed", range(2))
 def test_soap_may_choose_any_basis_of_a_null_space(path, replay, seed):
     record_network(path, authors_soap, seed, sizes=(96, 48, 10), bias=False)
-    text = assert_agrees(replay)
+    text = assert_unjudged_after_the_refresh(replay)
     assert "only the settled part was judged" in text
     assert "choice of basis hides 4, from step 12" in text  # The first refresh ends step 11.
     assert_parts(replay, "lr=0.021", "basis=pinned")
@@ -435,10 +488,25 @@ def test_soap_may_choose_any_basis_of_a_null_space(path, replay, seed):
 @pytest.mark.parametrize("batch", [4, 64])  # The smaller leaves a null space on both sides.
 def test_wrong_soap_on_square_layers_is_rejected(path, replay, batch):
     record_network(path, authors_soap, sizes=(12, 12, 12), batch=batch, bias=False)
-    assert_agrees(replay)
     assert_parts(replay, "lr=0.021", "betas=0.9,0.95", "betas=0.95,0.9", "refresh_every=20")
     if batch > 12:  # Only then can the steps after the reference's own refresh be judged.
+        assert_agrees(replay)
         assert_parts(replay, "refresh_every=5")
+    else:
+        assert_unjudged_after_the_refresh(replay)
+
+
+@pytest.mark.parametrize(("sizes", "batch"), [((12, 12, 12), 64), ((16, 24, 5), 32)])
+def test_soap_with_another_factor_beta_does_not_pass(path, replay, sizes, batch):
+    """It shows only after a refresh, where a layer with a null space cannot be judged."""
+
+    def build(params):
+        return pytorch_optimizer.SOAP(params, lr=0.02, shampoo_beta=0.5)
+
+    record_network(path, build, sizes=sizes, batch=batch, bias=False)
+    status, text = replay("--set", "factor_beta=0.95")
+    assert status == 1, text
+    assert ("factor_beta is 0.5" if batch == 64 else "It does not pass") in text
 
 
 def test_soaps_first_step_alone_is_not_a_pass(path, replay):

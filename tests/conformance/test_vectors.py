@@ -1,5 +1,6 @@
 """The stored vectors are the oracle's, and are fit to ship."""
 
+import codecs
 import json
 import math
 
@@ -130,3 +131,18 @@ def test_a_bad_file_is_not_blamed_on_the_port(change, cause, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["check", "--backend=numpy", f"--vectors={path}"])
     assert cause in capsys.readouterr().err
+
+
+def test_a_file_above_the_limit_is_refused_by_its_size(tmp_path, capsys):
+    with (path := tmp_path / "huge.json").open("wb") as file:
+        file.truncate(vectors.SIZE_LIMIT + 1)
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--backend=numpy", f"--vectors={path}"])
+    assert "larger than the limit of 256 MiB" in capsys.readouterr().err
+
+
+def test_a_file_may_begin_with_a_bom(tmp_path):
+    (path := tmp_path / "bom.json").write_bytes(
+        codecs.BOM_UTF8 + vectors.path_of("composite").read_bytes()
+    )
+    assert vectors.read_file(path) == vectors.load_file("composite")

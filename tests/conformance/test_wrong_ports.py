@@ -8,7 +8,8 @@ import pytest
 
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.checking.symptoms import NO_MATCH
-from shampoo_ref.conformance.families.shampoo import mistakes, option_mistakes
+from shampoo_ref.conformance.conventions.shared import NoCap, SummedFactors
+from shampoo_ref.conformance.families.shampoo import mistakes
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.family import family_names, load_family
 from shampoo_ref.conformance.generation.generate import make_vector
@@ -61,7 +62,10 @@ def test_a_right_port_passes(port, seed):
 
 
 def test_a_diagnosis_names_the_first_case_step_and_quantity():
-    (found,) = diagnoses(mistakes.SumForAverage())
+    class Summing(SummedFactors, PlainShampoo):
+        pass
+
+    (found,) = diagnoses(Summing())
     first = found.first
     assert (first.id, first.step, first.quantity) == ("adamw_shampoo/step/tall", 4, "factor0")
     assert found.explanation.startswith("It matches factors that are sums")
@@ -92,11 +96,11 @@ def test_two_separate_mistakes_get_two_diagnoses():
     assert {found.mistake for found in diagnoses(Both())} == {"DeltaInsideRoot", "SwappedPQ"}
 
 
-def test_two_mistakes_in_the_same_cases_are_both_named():
-    class Both(mistakes.DoubledExponent, option_mistakes.NoCap, PlainShampoo):
+def test_a_mistake_and_a_convention_in_the_same_cases_are_both_named():
+    class Both(mistakes.DoubledExponent, NoCap, PlainShampoo):
         pass
 
-    assert {found.mistake for found in diagnoses(Both())} == {"DoubledExponent", "NoCap"}
+    assert {found.mistake for found in diagnoses(Both())} == {"DoubledExponent", "no_cap"}
 
 
 @pytest.mark.parametrize("factor", [1 + 1e-10, 1.05, math.pi])
@@ -109,6 +113,18 @@ def test_an_unknown_mistake_gets_its_length_and_no_name(factor):
     assert {each.mistake for each in found} == {None}
     assert all(each.explanation.startswith(NO_MATCH) for each in found)
     assert all(f"{factor:.4g} times as long" in each.explanation for each in found)
+
+
+def test_a_known_difference_is_named_beside_an_unknown_one():
+    class Both(mistakes.DoubledExponent):
+        def update(self, param, direction):
+            return (1 + 0.02 * math.cos(self.k)) * super().update(param, direction)
+
+    found = check_port(Both(), load_vectors("shampoo"), ["float64"], patterns=["shampoo/*"])
+    named, unknown = sorted(found.diagnoses, key=lambda each: each.mistake is None)
+    assert named.mistake == "DoubledExponent"
+    assert named.explanation.startswith("In part, it matches exponent")
+    assert unknown.explanation.startswith(NO_MATCH)
 
 
 @functools.cache
