@@ -19,6 +19,8 @@ from shampoo_ref.conformance.replay.reference import wide
 _BUDGET = 1_000_000
 # A search of fewer guesses would find nothing.
 _FEWEST_GUESSES = 300
+# On a tiny run, the budget alone would allow a hopeless search minutes.
+_MOST_GUESSES = 6000
 _STEPS_AFTER = 8
 _NARROW = {"precision": "bfloat16"}
 
@@ -45,7 +47,7 @@ def cause_of(track: Track, step: int, rtol: float | None) -> Cause | None:
         search.budget -= 7 * work(seen)
         return _parting(track, description_of(guess), len(seen.before), rtol)
 
-    search = Search(_BUDGET, parting)
+    search = Search(min(_BUDGET, _MOST_GUESSES * work(seen)), parting)
     options = ALWAYS_GIVEN[track.description.algorithm] | track.description.options
     given = guess_of(msgspec.structs.replace(track.description, options=options))
     if given["algorithm"] == "muon" and parting(given | _NARROW, seen) is None:

@@ -46,8 +46,8 @@ def path(tmp_path):
 
 @pytest.fixture
 def replay(path, capsys):
-    def run(*flags):
-        status = main(["replay", str(path), *flags])
+    def run(*flags, search=False):
+        status = main(["replay", str(path), *flags, *["--no-search"] * (not search)])
         return status, "".join(capsys.readouterr())
 
     return run
@@ -83,7 +83,7 @@ def test_a_convention_is_a_key_or_a_flag_and_a_cause_is_named(path, replay):
     assert replay("--set", "maximize=false")[0] == 1
     np.savez(path, **shampoo_run(), **OPTIONS | {"eps": 1e-30})
     assert replay("--set", "initial_factor=1e-3")[0] == 0
-    status, text = replay()
+    status, text = replay(search=True)
     assert status == 1
     assert "agrees with a reference that differs in these ways" in text
     assert "eps is 0.001, and not 1e-30" in text
@@ -95,9 +95,16 @@ def test_a_description_replaces_the_files_settings(path, replay, tmp_path):
     for lr, status in [(0.25, 0), (0.26, 1)]:
         options = {"lr": lr, "eps": 1e-3}
         like.write_text(json.dumps({"version": 1, "algorithm": "shampoo", "options": options}))
-        found, text = replay("--like", str(like))
+        found, text = replay("--like", str(like), search=True)
         assert found == status, text
     assert "lr is 0.25, and not 0.26" in text
+
+
+def test_a_cause_that_is_not_known_is_not_claimed(path, replay):
+    np.savez(path, **shampoo_run(wrong_from=4), **OPTIONS)
+    status, text = replay(search=True)
+    assert status == 1
+    assert "No known option" in text or "a difference that is not known" in text
 
 
 def test_a_small_error_is_found_unless_allowed(path, replay):
@@ -236,7 +243,7 @@ def test_a_state_that_the_constructor_filled_is_no_sign_of_a_step(path, model, c
         optimizer.state[param] |= {"use_muon": True, "average": param.detach().clone()}
         optimizer.state[param] |= {"squares": torch.full_like(param, 0.1)}
         optimizer.state[param] |= {"step": torch.tensor(0.0)} if counts_steps else {}
-    with record(optimizer, path):
+    with pytest.warns(UserWarning, match="settings of SGD"), record(optimizer, path):
         train(model, optimizer, 2)
     with np.load(path) as file:
         assert file["grads/0"].shape == (2, 3, 5)
@@ -504,7 +511,7 @@ def test_soap_with_another_factor_beta_does_not_pass(path, replay, sizes, batch)
         return pytorch_optimizer.SOAP(params, lr=0.02, shampoo_beta=0.5)
 
     record_network(path, build, sizes=sizes, batch=batch, bias=False)
-    status, text = replay("--set", "factor_beta=0.95")
+    status, text = replay("--set", "factor_beta=0.95", search=True)
     assert status == 1, text
     assert ("factor_beta is 0.5" if batch == 64 else "It does not pass") in text
 

@@ -29,6 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the relative error to allow beyond what rounding explains (default: the square root "
         "of the machine epsilon of float64 or float32, whichever the run computes in)",
     )
+    parser.add_argument(
+        "--no-search", action="store_true", help="where the runs part, do not search for the cause"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -64,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     _print_steps(comparisons)
     agrees, verdict = _verdict(comparisons)
     print(f"\n{verdict}", flush=True)
-    for track, step in cheapest:
+    for track, step in () if arguments.no_search else cheapest:
         print("\n".join(_causes(track, step, arguments.rtol)))
     return 0 if agrees else 1
 
