@@ -123,7 +123,7 @@ class PlainPort(Port):
     def advance(self, run: Run, param: Floats, grad: Floats) -> Floats:
         """The update of one step. The three arrays are flat."""
         run.steps += 1
-        update = np.zeros_like(grad)
+        update: Floats = np.zeros_like(grad)
         for block in run.blocks:
             self.k, self.block, self.state = run.steps, block, block.state
             update[block.places] = self.step(param[block.places], grad[block.places])

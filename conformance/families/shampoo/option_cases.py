@@ -62,6 +62,7 @@ def _merge(d: Drafter) -> Iterator[Draft]:
     yield d.trajectory("merge-to-vector", "A product equal to s merges.", (3, 2), merge=6)
     about = "An axis of length 1 is dropped, even between axes longer than s."
     yield d.trajectory("merge-drops-ones", about, (5, 1, 3), merge=2)
+    yield d.trajectory("merge-long-axis", "An axis longer than s stays as it is.", TALL, merge=4)
     about = "p refers to the merged 2×6."
     yield d.trajectory("merge-first", about, (2, 3, 2), merge="first", p=3.0)
     yield d.step("merge-last", "The state has the merged shape, 6×2.", (2, 3, 2), merge="last")
