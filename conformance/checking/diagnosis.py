@@ -16,6 +16,7 @@ from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.family import family_of, load_family
 from shampoo_ref.conformance.model import Floats, Outputs
 from shampoo_ref.conformance.port import Capabilities
+from shampoo_ref.conformance.ports.plain import frobenius
 
 _RESIDUE = 0.01  # A cause must account for all but this share of the port's error.
 # A wrong step can be so ill-conditioned that two ports with one mistake part. Both must still fail.
@@ -143,15 +144,19 @@ class _Evidence:
             with contextlib.suppress(LookupError):
                 before, after = (self._step_errors(s, trial) for s in (known, (*known, cause)))
                 harmed += bool(np.any((after > 3 * before) & (after > trial.result.tolerance)))
-                if np.any((after < _PART_RESIDUE * before) & (before > 3 * trial.result.tolerance)):
+                # Of so many causes, some give any wrong length by chance, but not a direction.
+                nearer = (after < _PART_RESIDUE * before) & (before > 3 * trial.result.tolerance)
+                if nearer.all(axis=0).any():
                     helped.append(trial)
         return helped if harmed <= _UNSTABLE_SHARE * len(helped) else []
 
     def _step_errors(self, suspect: Suspect, trial: Trial) -> Floats:
+        """One row for the outputs, and one for their directions alone."""
         found = self.answer(suspect, trial)
         if not found or not trial.outputs:
-            return np.full(len(trial.vector.expected), math.inf)
-        return np.array([max(step.values()) for step in errors(trial.outputs, found)])
+            return np.full((2, len(trial.vector.expected)), math.inf)
+        rows = errors(trial.outputs, found), errors(_directions(trial.outputs), _directions(found))
+        return np.array([[max(step.values()) for step in row] for row in rows])
 
     def _fitting(self, suspects: Sequence[Suspect], exactly: bool) -> list[Suspect]:
         return [each for each in suspects if self.misses(each) < (1 if exactly else math.inf)]
@@ -236,6 +241,10 @@ def diagnose(trials: Sequence[Trial], claims: Capabilities) -> list[Diagnosis]:
         )
         for (name, text), group in causes.items()
     ]
+
+
+def _directions(outputs: Outputs) -> Outputs:
+    return [{name: x / (frobenius(x) or 1) for name, x in step.items()} for step in outputs]
 
 
 def _suits(suspect: Suspect, evidence: _Evidence) -> bool:

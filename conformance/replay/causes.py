@@ -55,7 +55,12 @@ def cause_of(track: Track, step: int, rtol: float | None) -> Cause | None:
     starts = [search.score(guess, [seen]) for guess in _starts(given, step)]
     best = min(starts, key=lambda scored: scored.cost + WORTH * (scored is not starts[0]))
     guess = readings.nearest_to(search, search.repair(best.guess, [seen]), given, [seen])
-    agrees = _parting(track, description_of(guess), len(track.grads), rtol) is None
+    # A fit follows the rounding a little, which is no reason to blame the given `lr`.
+    choices = (guess | {"lr": given["lr"]}, guess)
+    steps = len(track.grads)
+    fits = (g for g in choices if _parting(track, description_of(g), steps, rtol) is None)
+    agreeing = next(fits, None)
+    guess, agrees = agreeing or guess, agreeing is not None
     gain = search.score(given, [seen], False).cost - search.score(guess, [seen], False).cost
     if gain < (WORTH if agrees else 1):
         return None

@@ -498,7 +498,9 @@ def test_wrong_soap_on_square_layers_is_rejected(path, replay, batch):
     assert_parts(replay, "lr=0.021", "betas=0.9,0.95", "betas=0.95,0.9", "refresh_every=20")
     if batch > 12:  # Only then can the steps after the reference's own refresh be judged.
         assert_agrees(replay)
-        assert_parts(replay, "refresh_every=5")
+        status, text = replay("--set", "refresh_every=5", search=True)
+        assert status == 1
+        assert text.endswith("in these ways:\n- refresh_every is 10, and not 5.\n"), text
     else:
         assert_unjudged_after_the_refresh(replay)
 
