@@ -146,7 +146,8 @@ class _Evidence:
                 harmed += bool(np.any((after > 3 * before) & (after > trial.result.tolerance)))
                 # Of so many causes, some give any wrong length by chance, but not a direction.
                 nearer = (after < _PART_RESIDUE * before) & (before > 3 * trial.result.tolerance)
-                if nearer.all(axis=0).any():
+                moves = [any(map(np.any, step.values())) for step in trial.outputs or []]
+                if np.any(nearer.all(axis=0) & moves):
                     helped.append(trial)
         return helped if harmed <= _UNSTABLE_SHARE * len(helped) else []
 
