@@ -12,15 +12,17 @@ from shampoo_ref.conformance.families.shampoo.oracle import oracle as plain_orac
 from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Exact, Number, exact, mp, norm
 from shampoo_ref.conformance.oracle.run import Block
 
+_OWN_OPTIONS = ("l1", "l2_norm", "squared_l2", "radius", "lower", "upper")
 _TIE = mp.mpf(10) ** -28
 _NOISE = mp.mpf(10) ** -45
 _LOG_RIDGES = (mp.mpf(-95), mp.mpf(60))
 
 
 def oracle(ar: Arithmetic, block: Block) -> Exact:
-    block.refuse_all_but("delta", "l1", "l2_norm", "squared_l2", "radius", "lower", "upper")
+    block.refuse_all_but("delta", *_OWN_OPTIONS)
     options, x = block.options, block.param.ravel()
-    z = ar.stored(x + plain_oracle(ar, block).ravel())
+    plain = {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
+    z = ar.stored(x + plain_oracle(ar, dataclasses.replace(block, options=plain)).ravel())
     metric = _metric(ar, block.state["factor"], options.get("delta", 0))
     l1, l2_norm, squared_l2 = (
         options["lr"] * options.get(name, 0) for name in ("l1", "l2_norm", "squared_l2")
