@@ -19,6 +19,8 @@ from shampoo_ref.conformance.replay.reference import wide
 _BUDGET = 1_000_000
 # A search of fewer guesses would find nothing.
 _FEWEST_GUESSES = 300
+# On a tiny run, the budget alone would allow a hopeless search minutes.
+_MOST_GUESSES = 6000
 _STEPS_AFTER = 8
 _NARROW = {"precision": "bfloat16"}
 
@@ -45,7 +47,7 @@ def cause_of(track: Track, step: int, rtol: float | None) -> Cause | None:
         search.budget -= 7 * work(seen)
         return _parting(track, description_of(guess), len(seen.before), rtol)
 
-    search = Search(_BUDGET, parting)
+    search = Search(min(_BUDGET, _MOST_GUESSES * work(seen)), parting)
     options = ALWAYS_GIVEN[track.description.algorithm] | track.description.options
     given = guess_of(msgspec.structs.replace(track.description, options=options))
     if given["algorithm"] == "muon" and parting(given | _NARROW, seen) is None:
@@ -53,7 +55,12 @@ def cause_of(track: Track, step: int, rtol: float | None) -> Cause | None:
     starts = [search.score(guess, [seen]) for guess in _starts(given, step)]
     best = min(starts, key=lambda scored: scored.cost + WORTH * (scored is not starts[0]))
     guess = readings.nearest_to(search, search.repair(best.guess, [seen]), given, [seen])
-    agrees = _parting(track, description_of(guess), len(track.grads), rtol) is None
+    # A fit follows the rounding a little, which is no reason to blame the given `lr`.
+    choices = (guess | {"lr": given["lr"]}, guess)
+    steps = len(track.grads)
+    fits = (g for g in choices if _parting(track, description_of(g), steps, rtol) is None)
+    agreeing = next(fits, None)
+    guess, agrees = agreeing or guess, agreeing is not None
     gain = search.score(given, [seen], False).cost - search.score(guess, [seen], False).cost
     if gain < (WORTH if agrees else 1):
         return None
