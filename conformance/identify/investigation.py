@@ -94,12 +94,20 @@ def _as_adagrad(box: Box, search: Search) -> tuple[Fitter, Candidate | None]:
         if search.score(*candidate).cost > 2 * math.log(1e-2):
             return fitter, None
         candidate = _with_small_numbers(fitter, candidate)
-        if not search.is_explained(*candidate):
+        if not search.is_explained(*candidate) or _has_fill_when_larger(box):
             return fitter, None
         fitter.find_adagrad_blocks(structure.LONGEST)
     except Unanswered:
         return fitter, None
     return fitter, Candidate(candidate.guess | fitter.structure.layout, candidate.evidence)
+
+
+def _has_fill_when_larger(box: Box) -> bool:
+    """Shampoo takes AdaGrad's step on a matrix that is small enough for it to merge."""
+    try:
+        return structure.first_fill(box, (33, 33), 2) is not None
+    except Unanswered:
+        return False
 
 
 def _best_candidate(fitter: Fitter) -> Candidate:

@@ -1,13 +1,116 @@
 """The verdicts that docs/peers.md gives."""
 
+import math
+import shutil
 import sys
+import tomllib
 
+import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace
 
+from benchmarks import field
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.cli import main
+from shampoo_ref.conformance.identify.boxes import BoxPort, box_of
+from shampoo_ref.conformance.identify.likeness import like_vectors
+from shampoo_ref.conformance.identify.probes import Probe
+from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports import peers
+from shampoo_ref.conformance.ports.peers.field import LIBRARIES, findings
+
+
+@pytest.fixture(autouse=True)
+def keras_on_numpy(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "numpy")
+
+
+def load(name):
+    if name == "tinygrad-muon" and not shutil.which("clang"):
+        pytest.skip("tinygrad needs clang")
+    try:
+        return LIBRARIES[name].load()
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+def updates(optimizer, grads):
+    return box_of(optimizer).observe(Probe.corner(grads.shape[1:], grads)).updates
+
+
+def differences(found, expected):
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def test_the_page_shows_the_stored_description_of_every_library():
+    assert findings().keys() == LIBRARIES.keys()
+    assert field.table(findings()) in field.PAGE.read_text(encoding="utf-8")
+
+
+def test_the_pinned_versions_are_those_in_the_table():
+    project = tomllib.loads((field.PAGE.parents[1] / "pyproject.toml").read_text(encoding="utf-8"))
+    needs = project["project"]["optional-dependencies"]["dev"]
+    pins = {need.partition(";")[0].replace("[cpu]", "") for need in needs}
+    listed = {
+        f"{library.source}=={findings()[name].version}"
+        for name, library in LIBRARIES.items()
+        if "/" not in library.source and library.source != "deepspeed"
+    }
+    assert listed <= pins
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_library_takes_the_steps_of_its_row(name):
+    report = check_port(BoxPort(load(name), name), like_vectors(findings()[name].description))
+    assert [result.id for result in report.results if result.verdict == "failed"] == []
+    assert sum(result.verdict == "passed" for result in report.results) >= 4
+
+
+def test_scalable_shampoo_is_nesterov_sgd_until_step_1000():
+    grads = np.random.default_rng(0).standard_normal((1000, 40, 40))
+    sgd = updates(lambda params: torch.optim.SGD(params, 1e-3, momentum=0.9, nesterov=True), grads)
+    errors = differences(updates(load("scalable-shampoo"), grads), sgd)
+    assert errors[:999].max() < 1e-5
+    assert errors[999] > 1e-3
+
+
+def test_the_first_step_of_nvidias_soap_is_rounding_noise():
+    optimizer, random = load("nvidia-soap"), np.random.default_rng(0)
+    grads = random.standard_normal((1, 32, 32), np.float32)
+    nudged = np.nextafter(grads, random.choice(np.float32([-np.inf, np.inf]), grads.shape))
+    assert differences(updates(optimizer, nudged), updates(optimizer, grads))[0] > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("authors-soap", 1), ("levanter-soap", 1.95**-0.5), ("soap-jax", 1.95**-0.5)],
+)
+def test_counting_the_skipped_step_shortens_the_first_real_one(name, share):
+    grads = np.array([np.diag(np.linspace(1, 0.5, 40))] * 2)
+    lr = findings()[name].description.options["lr"]
+    assert updates(load(name), grads)[1, 0] == pytest.approx(-share * lr, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "low", "high"),
+    [("DefaultSOAPConfig", 0.5, 1), ("DefaultEigenvalueCorrectedShampooConfig", 0, 1e-4)],
+)
+def test_only_metas_eigh_finds_the_basis_of_a_constant_gradient(config, low, high):
+    meta = pytest.importorskip("distributed_shampoo")
+    rotation = np.linalg.qr(np.random.default_rng(0).standard_normal((8, 8))).Q
+    grad = torch.tensor(rotation * np.geomspace(1, 0.1, 8) @ rotation.T).float()
+    param = torch.nn.Parameter(torch.zeros(8, 8))
+    unmerged = meta.SingleDeviceDistributedConfig(target_parameter_dimensionality=math.inf)
+    optimizer = meta.DistributedShampoo(
+        [param], preconditioner_config=getattr(meta, config), distributed_config=unmerged
+    )
+    for _ in range(1000):
+        param.grad = grad.clone()
+        optimizer.step()
+    basis = optimizer.state[param]["block_0"]["shampoo"].factor_matrices_eigenvectors[0]
+    rotated = basis.T @ grad @ grad.T @ basis
+    assert low <= (rotated - rotated.diag().diag()).norm() / rotated.norm() < high
 
 
 @pytest.mark.parametrize(
@@ -18,7 +121,6 @@ from shampoo_ref.conformance.ports import peers
         ("optax-muon", set()),
         ("pytorch-optimizer-soap", set()),
         ("meta", {"trajectory/graft-default-eps", "pairwise/7x4-be2a0c48"}),
-        *((f"{name}-muon", set()) for name in ("timm", "jordan", "keras", "nvidia")),
         ("google", set()),
     ],
 )
