@@ -43,7 +43,8 @@ class Designer:
         if (merge := structure.layout.get("merge", 0)) >= 16 and not self.is_narrow:
             if self.is_soap:  # Two entries of a vector leave no null space to choose a basis in.
                 grads = correlated(self.random, structure.start + 20, (1, 2))
-                grads[0] = (1, 0)
+                # Both get a square before any basis turns, or a step may divide by rounding noise.
+                grads[:2, 0] = (1, 0), (0, 0.6)
                 yield Probe.corner((4, 4), grads)
             yield self.probe((4, 4), 20)
             yield self.probe((4, min(merge, 128) // 4), 8)

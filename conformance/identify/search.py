@@ -161,6 +161,11 @@ class Search:
     def round(self, guess: Guess, evidence: Sequence[Observation]) -> Guess:
         """With short numbers where those fit as well, as a person would have chosen them."""
         now = self.score(guess, evidence)
+        # The errors of two numbers can cancel, so that neither can be rounded alone.
+        short = {name: shortened(name, guess[name], 1) for name in numbers_of(guess)}
+        near = {name: x for name, x in short.items() if _is_near(name, x, guess[name], 0.01)}
+        if is_as_good(together := self.score(guess | near, evidence), now, evidence):
+            now = together
         for name in numbers_of(guess):
             value = now.guess[name]
             shorter = [shortened(name, value, digits) for digits in (1, 2, 3)]
@@ -168,8 +173,7 @@ class Search:
             zero = [0.0] if name in DECAYS and value < 0.05 else []
             for candidate in dict.fromkeys([*zero, *usual, *shorter]):
                 tried = self.score(now.guess | {name: candidate}, evidence)
-                is_near = abs(candidate - value) < _NEAR * abs(value - (name in DECAYS))
-                if is_near or is_as_good(tried, now, evidence):
+                if _is_near(name, candidate, value, _NEAR) or is_as_good(tried, now, evidence):
                     now = tried
                     break
             else:
@@ -294,6 +298,10 @@ def shortened(name: str, value: float, digits: int) -> float:
     if name in DECAYS:
         return round(1 - float(f"{1 - value:.{digits}g}"), 12)
     return float(f"{value:.{digits}g}")
+
+
+def _is_near(name: str, candidate: float, value: float, share: float) -> bool:
+    return abs(candidate - value) < share * abs(value - (name in DECAYS))
 
 
 def _scaled(name: str, value: float, ratio: float) -> float:

@@ -92,6 +92,13 @@ def test_counting_the_skipped_step_shortens_the_first_real_one(name, share):
     assert updates(load(name), grads)[1, 0] == pytest.approx(-share * lr, rel=1e-3)
 
 
+def test_soap_jax_forgets_its_squares_between_refreshes():
+    grads = np.array([np.diag(np.linspace(1, 0.5, 40))] * 9)
+    momentum, squares = 1 - 0.95**8, 1 - 0.95  # Of eight gradients, and of the last alone.
+    expected = -0.003 * momentum / math.sqrt(squares * (1 - 0.95**9))
+    assert updates(load("soap-jax"), grads)[8, 0] == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("config", "low", "high"),
     [("DefaultSOAPConfig", 0.5, 1), ("DefaultEigenvalueCorrectedShampooConfig", 0, 1e-4)],
