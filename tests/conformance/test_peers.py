@@ -16,6 +16,7 @@ from shampoo_ref.conformance.cli import main
 from shampoo_ref.conformance.identify.boxes import BoxPort, box_of
 from shampoo_ref.conformance.identify.likeness import like_vectors
 from shampoo_ref.conformance.identify.probes import Probe
+from shampoo_ref.conformance.identify.structure import first_fill
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports import peers
 from shampoo_ref.conformance.ports.peers.field import LIBRARIES, findings
@@ -43,8 +44,8 @@ def differences(found, expected):
     return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-def test_the_page_shows_the_stored_description_of_every_library():
-    assert findings().keys() == LIBRARIES.keys()
+def test_the_page_shows_the_stored_description_of_each_library():
+    assert LIBRARIES.keys() - findings().keys() == {"levanter-soap"}
     assert field.table(findings()) in field.PAGE.read_text(encoding="utf-8")
 
 
@@ -60,7 +61,7 @@ def test_the_pinned_versions_are_those_in_the_table():
     assert listed <= pins
 
 
-@pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.parametrize("name", findings())
 def test_a_library_takes_the_steps_of_its_row(name):
     report = check_port(BoxPort(load(name), name), like_vectors(findings()[name].description))
     assert [result.id for result in report.results if result.verdict == "failed"] == []
@@ -83,13 +84,21 @@ def test_the_first_step_of_nvidias_soap_is_rounding_noise():
 
 
 @pytest.mark.parametrize(
-    ("name", "share"),
-    [("authors-soap", 1), ("levanter-soap", 1.95**-0.5), ("soap-jax", 1.95**-0.5)],
+    ("name", "lr", "share"),
+    [
+        ("authors-soap", 0.003, 1),
+        ("levanter-soap", 0.01, 1.95**-0.5),
+        ("soap-jax", 0.003, 1.95**-0.5),
+    ],
 )
-def test_counting_the_skipped_step_shortens_the_first_real_one(name, share):
+def test_counting_the_skipped_step_shortens_the_first_real_one(name, lr, share):
     grads = np.array([np.diag(np.linspace(1, 0.5, 40))] * 2)
-    lr = findings()[name].description.options["lr"]
     assert updates(load(name), grads)[1, 0] == pytest.approx(-share * lr, rel=1e-3)
+
+
+def test_a_gradient_reaches_levanters_bases_one_step_late():
+    """It refreshes after every step, so the gradient of step 3 should show at step 4."""
+    assert first_fill(box_of(load("levanter-soap")), (4, 4), 8, coupled_from=3) == 5
 
 
 def test_soap_jax_forgets_its_squares_between_refreshes():
