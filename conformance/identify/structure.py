@@ -203,6 +203,8 @@ def _find_refreshes(box: Box, structure: Structure) -> None:
                 structure.every, structure.shown = shown(first + 1) - first, first
     except Unanswered:
         return
+    # An optimizer that draws random numbers can show a later change no later than an earlier one.
+    structure.every = max(structure.every, 1)
 
 
 def _threshold(
