@@ -18,7 +18,7 @@ _ABSENT = {"vecdot", "unstack", "linalg", "fft"}
 _BEYOND_THE_STANDARD = """
     arccos arccosh arcsin arcsinh arctan arctan2 arctanh array ascontiguousarray bool_ broadcast_to
     concatenate copy cumsum cumprod diagonal dtype float16 integer intp invert issubdtype
-    complexfloating left_shift power right_shift swapaxes trace transpose unique
+    complexfloating floating left_shift power right_shift swapaxes trace transpose unique
 """
 _LINALG = "cholesky det eigh eigvalsh inv lstsq matrix_rank norm pinv qr slogdet solve svd"
 _TAKE_HOST_ARRAYS = ("array", "asarray")
