@@ -20,6 +20,7 @@ from shampoo_ref.backend import Backend
 from shampoo_ref.conformance.conventions import CONVENTIONS, require_valid
 from shampoo_ref.conformance.model import Description
 from shampoo_ref.conformance.ports.backends.base import METHODS
+from shampoo_ref.methods import Muon
 from shampoo_ref.runtime.pure import start
 
 FORMAT_VERSION = 1
@@ -172,11 +173,7 @@ class Recording:
         except ValueError as error:
             raise ValueError(f"it has {error}") from None
         by_step = _methods(_method_class(algorithm), settings, shape)
-        # It raises if the options do not fit the shape.
-        zeros = np.zeros(shape[1:])
-        start(
-            Backend(array_api_compat.numpy), by_step[0], {name or "params": zeros}, in_place=False
-        )
+        _require_fit(by_step[0], name or "params", shape[1:])
         values = [{key: _listed(x) for key, x in method.values().items()} for method in by_step]
         declared, rate = by_step[0].declarations(), max(step["lr"] for step in values) or 1.0
         options = {
@@ -261,6 +258,13 @@ def _methods(
         }
 
     return [method_class.create(**unset | options | at_step(k)) for k in range(max(steps, 1))]
+
+
+def _require_fit(method: Method, name: str, shape: tuple[int, ...]) -> None:
+    """A recorded Muon folds a tensor unasked, as in the vectors, though our optimizer will not."""
+    if isinstance(method, Muon) and method.merge is None:
+        method = dataclasses.replace(method, merge="first")
+    start(Backend(array_api_compat.numpy), method, {name: np.zeros(shape)}, in_place=False)
 
 
 def _spelled_out(settings: dict[str, Any]) -> dict[str, Any]:
