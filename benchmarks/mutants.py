@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
+from shampoo_ref.conformance.checking.fuzzing import fresh
 from shampoo_ref.conformance.family import family_names, family_of, load_family
 from shampoo_ref.conformance.generation.design import designers
 from shampoo_ref.conformance.generation.suite import EVERYTHING, entries
@@ -115,7 +116,7 @@ def others() -> Iterator[Probe]:
     rng = random.Random(1)
     found = designers(replace(CLAIMS, profiles=["float64"]), 1)
     while True:
-        recipe = rng.choice(found).fresh(rng)
+        recipe = fresh(rng.choice(found), rng)
         if max(recipe.shape) > 24 or recipe.extra:
             continue
         scale = 10.0 ** rng.choice([0, 0, 0, -20, -8, -3, 3, 6])
@@ -177,8 +178,8 @@ def judge(mutant: tuple[type, str, str, str]) -> str:
 
 
 if __name__ == "__main__":
-    fresh = [probe for probe, _ in zip(others(), range(OTHER_CASES), strict=False)]
-    PROBES = {"caught": by_method(list(suite())), "survived": by_method(fresh)}
+    other = [probe for probe, _ in zip(others(), range(OTHER_CASES), strict=False)]
+    PROBES = {"caught": by_method(list(suite())), "survived": by_method(other)}
     every = list(mutants())
     with multiprocessing.get_context("fork").Pool() as pool:
         verdicts = pool.map(judge, every, chunksize=4)

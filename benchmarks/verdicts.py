@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.family import family_names, load_family
-from shampoo_ref.conformance.generation.design import recipes
 from shampoo_ref.conformance.generation.recipes import vector_of
-from shampoo_ref.conformance.generation.suite import EVERYTHING
+from shampoo_ref.conformance.generation.suite import EVERYTHING, recipes
 from shampoo_ref.conformance.ports.backends import open_backend
 from shampoo_ref.conformance.vectors import load_vectors
 from tests.support.right_ports import RIGHT_PORTS

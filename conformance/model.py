@@ -9,12 +9,24 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Tier = Literal["primitive", "step", "trajectory"]
 Profile = Literal["float64", "mixed", "float32", "bfloat16"]
-Feature = Literal["several_parameters", "own_options", "schedules", "missing_gradients"]
+Feature = Literal[
+    "several_parameters",
+    "own_options",
+    "schedules",
+    "missing_gradients",
+    "mixed_shapes",
+    "resume",
+    "refresh_schedules",
+    "bfloat16_parameters",
+    "float16_parameters",
+]
+NarrowDtype = Literal["bfloat16", "float16"]
 Rule = Literal["ridge_rule", "raised_ridge_rule", "rank_rule", "quiet_rule", "norm_floor_rule"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
 ALL_PROFILES: tuple[Profile, ...] = get_args(Profile)
 PROFILES = ALL_PROFILES[:3]  # Those of every algorithm. Only Muon has bfloat16.
 FEATURES: tuple[Feature, ...] = get_args(Feature)
+DEFAULT_FEATURES = FEATURES[:4]  # A port gets any other only if it names it.
 RULES: tuple[Rule, ...] = get_args(Rule)
 
 PARAM_DTYPE: dict[Profile, str] = dict.fromkeys(ALL_PROFILES, "float32") | {"float64": "float64"}
@@ -55,9 +67,21 @@ class Array(msgspec.Struct, frozen=True):
             data = [x if math.isfinite(x) else str(x) for x in data]
         return cls(array.shape, data)
 
+    @classmethod
+    def of_outputs(cls, outputs: Outputs) -> list[dict[str, Self]]:
+        return [{name: cls.of(array) for name, array in step.items()} for step in outputs]
+
     def numpy(self, dtype: DTypeLike = np.float64) -> Floats:
         """A new array."""
         return np.array(self.data, dtype=dtype).reshape(self.shape)
+
+
+def narrowed(values: Floats, dtype: NarrowDtype) -> Floats:
+    """Rounded to 16 bits, with ties to even, and held in float64. NumPy has no bfloat16."""
+    if dtype == "float16":
+        return np.asarray(values, np.float16).astype(np.float64)
+    mantissas, exponents = np.frexp(np.asarray(values, np.float64))
+    return np.asarray(np.ldexp(np.round(mantissas * 2**8) / 2**8, exponents))
 
 
 class Parameter(msgspec.Struct, frozen=True, kw_only=True):
@@ -76,7 +100,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     Each step's output is its "update": the new parameter minus the old.
 
     In protocol 2, a trajectory may have `parameters` instead. Each step's output then has each
-    one's update, under its name. `schedule` gives some options a value for each step.
+    one's update, under its name. `schedule` gives some options a value for each step. After each
+    step in `resume_after`, the state is saved, and a new optimizer loads it. `param_dtype` replaces
+    the profile's dtype for parameters and gradients.
 
     A step case has one gradient and one block. It starts from `state`, after `steps_taken` steps.
     Its output is the "update", and each entry of the new state.
@@ -97,6 +123,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     operands: dict[str, Array] = {}
     parameters: list[Parameter] = []
     schedule: dict[str, list[Option]] = {}
+    resume_after: list[int] = []
+    param_dtype: NarrowDtype | None = None
 
     def tracks(self) -> list[Parameter]:
         """The parameters in either form, each named as its output is."""
@@ -114,8 +142,18 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             "own_options": any(each.options for each in self.parameters),
             "schedules": bool(self.schedule),
             "missing_gradients": any(None in each.gradients for each in self.parameters),
+            "mixed_shapes": len({each.param.shape for each in self.parameters}) > 1,
+            "resume": bool(self.resume_after),
+            "refresh_schedules": isinstance(self.options.get("refresh_every"), list),
+            "bfloat16_parameters": self.param_dtype == "bfloat16",
+            "float16_parameters": self.param_dtype == "float16",
         }
         return [feature for feature in FEATURES if has[feature]]
+
+    def stored(self, values: Floats, profile: Profile) -> Floats:
+        """As a parameter holds them. 16-bit numbers come in the profile's dtype."""
+        rounded = narrowed(values, self.param_dtype) if self.param_dtype else values
+        return np.array(rounded, PARAM_DTYPE[profile])
 
     def start(self, dtype: DTypeLike = np.float64) -> Floats:
         """The parameter before the first step, as a new array."""
@@ -170,10 +208,10 @@ class VectorFile(msgspec.Struct, frozen=True, kw_only=True):
     """One family's vectors.
 
     Version 2 adds `parameters`, `conventions` and bfloat16. Version 3 adds `like`, and conventions
-    that are neither flags nor numbers.
+    that are neither flags nor numbers. Version 4 adds the features that a port must name.
     """
 
-    version: Literal[1, 2, 3]
+    version: Literal[1, 2, 3, 4]
     family: str
     credit: str
     vectors: list[Vector]

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from shampoo_ref.conformance.model import (
-    FEATURES,
+    DEFAULT_FEATURES,
     Case,
     Conventions,
     Feature,
@@ -32,10 +32,13 @@ _WORDS_1 = frozenset(
 
 
 PER_AXIS = "block_size_per_axis"
+EXACT = "iterations=exact"
 
 
 def claim_for(name: str, value: object) -> str:
-    """A list of block sizes is more than most ports that have blocks can take."""
+    """Two values need code of their own, so the option's name alone does not claim them."""
+    if name == "iterations" and value == "exact":
+        return EXACT
     return PER_AXIS if name == "block_size" and isinstance(value, list) else name
 
 
@@ -61,8 +64,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     `algorithms` maps each algorithm or primitive to its options, or to null for all of them.
     "graft" claims every value of that option, and "graft=adam" only one. `orders` lists the
     numbers of axes that a parameter may have, or is null for any. A port with the papers' plain ε
-    claims no `rules`, and "raised_ridge_rule" includes "ridge_rule". `features` narrows what a port
-    of protocol 2 is asked. `conventions` are the legitimate ways in which it differs from us.
+    claims no `rules`, and "raised_ridge_rule" includes "ridge_rule". `features` says what a port of
+    protocol 2 is asked. `conventions` are the legitimate ways in which it differs from us.
     """
 
     name: str
@@ -73,16 +76,19 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     rules: list[Rule] = []
     orders: list[int] | None = None
     protocol: Literal[1, 2] = 1
-    features: list[Feature] = msgspec.field(default_factory=lambda: list(FEATURES))
+    features: list[Feature] = msgspec.field(default_factory=lambda: list(DEFAULT_FEATURES))
     conventions: Conventions = {}
 
     def has_option(self, algorithm: str, name: str, value: Option) -> bool:
-        name = claim_for(name, value)
+        claim = claim_for(name, value)
         is_new = name not in _OPTIONS_1 or (isinstance(value, str) and value not in _WORDS_1)
-        if is_new and self.protocol == 1:
+        if (is_new or claim == PER_AXIS) and self.protocol == 1:
             return False
         claimed = self.algorithms[algorithm]
-        return claimed is None or name in claimed or f"{name}={value}" in claimed
+        return claimed is None or claim in claimed or f"{name}={value}" in claimed
+
+    def has_feature(self, feature: Feature) -> bool:
+        return self.protocol > 1 and feature in self.features
 
     def has_rule(self, rule: Rule) -> bool:
         return rule in self.rules or (rule == "ridge_rule" and "raised_ridge_rule" in self.rules)
@@ -110,7 +116,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
         for order in (len(track.param.shape) for track in tracks):
             if self.orders is not None and order not in self.orders:
                 return f"order {order}"
-        lacking = [feature for feature in case.features() if feature not in self.features]
+        lacking = [feature for feature in case.features() if not self.has_feature(feature)]
         return next(iter([*lacking, *(r for r in vector.rules if not self.has_rule(r))]), None)
 
 

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from shampoo_ref.conformance.checking.claims import coverage, refuse_unknown
+from shampoo_ref.conformance.checking.claims import coverage, extent, refuse_unknown
 from shampoo_ref.conformance.checking.diagnosis import diagnose
 from shampoo_ref.conformance.checking.runner import attempt
 from shampoo_ref.conformance.checking.trial import describe
@@ -39,6 +39,7 @@ def conformance_test(
     *,
     expected_failures: Mapping[str, str] | Iterable[str] = (),
     like: str | os.PathLike[str] | None = None,
+    thorough: bool = False,
 ) -> Callable[..., None]:
     """A parametrized test, to be given a name that starts with `test_`.
 
@@ -46,7 +47,10 @@ def conformance_test(
     none, and warns of claims that no case decided. `expected_failures` holds case ids, test ids or
     shell patterns of them, optionally mapped to reasons. One that passes, or names no test, is an
     error. `like` is a saved description or a library's name, to which the port is then held.
+    `thorough` adds the cases of `check --thorough`.
     """
+    if thorough and like is not None:
+        raise ValueError("thorough adds generated cases, so it cannot go with like")
     try:
         refuse_unknown(claims := port.capabilities())
     except (
@@ -54,7 +58,7 @@ def conformance_test(
     ) as error:  # A test reports it, so that the rest of the user's suite still runs.
         return _failing(describe(error))
     vectors = None if like is None else like_vectors(read_description(like))
-    every = {f"{entry.id}-{entry.profile}": entry for entry in entries(claims, vectors)}
+    every = {f"{entry.id}-{entry.profile}": entry for entry in entries(claims, vectors, thorough)}
     reasons = _reasons(expected_failures, every)
     # Generated cases are made for the claims, and only when their tests run.
     lacking = {
@@ -87,6 +91,7 @@ def conformance_test(
         trials = list(filter(None, map(tried, names)))
         if all(trial.result.verdict == "not covered" for trial in trials):
             pytest.fail("no case was checked: the port covers none", pytrace=False)
+        print(f"Reach: {extent(trials)}")
         if like is None and (untested := coverage(claims, trials)[1]):
             warnings.warn(f"claimed, but untested: {'; '.join(untested)}", stacklevel=1)
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from shampoo_ref.algorithms.declarations import as_builtin
 from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
-from shampoo_ref.conformance.checking.results import Coverage
+from shampoo_ref.conformance.checking.results import Coverage, Extent
 from shampoo_ref.conformance.checking.suspects import Cause, answer, without
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.conventions import require_valid
 from shampoo_ref.conformance.generation.levels import UNGENERATED, only_refuses, words_of
-from shampoo_ref.conformance.port import PER_AXIS, Capabilities, PortError, claim_for
+from shampoo_ref.conformance.model import DEFAULT_FEATURES
+from shampoo_ref.conformance.port import EXACT, PER_AXIS, Capabilities, PortError, claim_for
 from shampoo_ref.conformance.ports.backends.base import METHODS, PRIMITIVES
 
 
@@ -27,6 +28,8 @@ def refuse_unknown(claims: Capabilities) -> None:
             _require("option", name, [*declared, PER_AXIS, "axis", "keep", "weight", "exponent"])
             if has_value and name in declared and not _is_number(value):
                 _require("value", claim, [f"{name}={word}" for word in words_of(declared[name])])
+    if claims.protocol == 1 and (named := set(claims.features) - set(DEFAULT_FEATURES)):
+        raise PortError(f"it claims the feature {min(named)!r}, which needs protocol 2")
     try:
         require_valid(claims.conventions)
     except ValueError as error:
@@ -50,7 +53,8 @@ def coverage(claims: Capabilities, trials: Sequence[Trial]) -> tuple[list[Covera
         decided = {
             claim: _decides(claim, its, claims) for claim in _option_claims(claims, algorithm)
         }
-        found.append(Coverage(algorithm, len(its), [claim for claim in decided if decided[claim]]))
+        tested = [claim for claim in decided if decided[claim]]
+        found.append(Coverage(algorithm, len(its), tested, extent(its)))
         untested += [f"{algorithm}: {c}" for c in decided if not decided[c]] if its else [algorithm]
     cases = [trial.vector.case for trial in ran]
     seen: dict[str, tuple[Iterable[str], set[str]]] = {
@@ -63,9 +67,20 @@ def coverage(claims: Capabilities, trials: Sequence[Trial]) -> tuple[list[Covera
             {f for c in cases for f in c.features()},
         ),
     }
-    for kind, (claimed, tested) in seen.items():
-        untested += [f"{kind} {name}" for name in claimed if name not in tested]
+    for kind, (claimed, met) in seen.items():
+        untested += [f"{kind} {name}" for name in claimed if name not in met]
     return found, untested
+
+
+def extent(trials: Sequence[Trial]) -> Extent | None:
+    if not (compared := [trial for trial in trials if trial.outputs is not None]):
+        return None
+    return Extent(
+        side=max(trial.size for trial in compared),
+        entries=max(trial.entries for trial in compared),
+        steps=max(trial.steps for trial in compared),
+        parameters=max(len(trial.vector.case.tracks()) for trial in compared),
+    )
 
 
 def _option_claims(claims: Capabilities, algorithm: str) -> Iterator[str]:
@@ -75,9 +90,11 @@ def _option_claims(claims: Capabilities, algorithm: str) -> Iterator[str]:
     declared, claimed = METHODS[algorithm].declarations(), claims.algorithms[algorithm]
     if claimed is None:
         claimed = [n for n in declared if n not in UNGENERATED and not only_refuses(algorithm, n)]
+        claimed += [EXACT] * ("iterations" in declared)
     for claim in claimed:
         words = words_of(declared[claim]) if claim in declared else []
         words = [w for w in words if isinstance(w, str) and w != declared[claim].default]
+        words = [word for word in words if claim_for(claim, word) == claim]
         takes_more = not words or declared[claim].rule.accepts(3)
         yield from [claim] * takes_more + [f"{claim}={word}" for word in words]
 
@@ -87,7 +104,7 @@ def _decides(claim: str, trials: Sequence[Trial], claims: Capabilities) -> bool:
     claimed, has_value, value = claim.partition("=")
     for trial in trials:
         case = trial.vector.case
-        name = next((n for n, x in case.options.items() if claim_for(n, x) == claimed), "")
+        name = next((n for n, x in case.options.items() if claim_for(n, x) in (claim, claimed)), "")
         if not name or (has_value and str(case.options[name]) != value):
             continue
         if trial.outputs is None or trial.is_wrong:

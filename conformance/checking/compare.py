@@ -1,6 +1,5 @@
 """How a port's outputs are measured against the expected ones."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,15 +7,14 @@ import numpy as np
 
 from shampoo_ref.conformance.model import Floats, Outputs, Vector
 from shampoo_ref.conformance.port import PortError
+from shampoo_ref.conformance.ports.plain import frobenius
 
 
 def relative_error(got: Floats, expected: Floats) -> float:
     """‖got − expected‖_F / ‖expected‖_F, or just ‖got‖_F where zero is expected."""
     with np.errstate(all="ignore"):
         difference = np.subtract(got, expected, dtype=np.float64)
-    # hypot neither overflows nor underflows.
-    size = math.hypot(*np.ravel(expected).tolist()) or 1
-    return math.hypot(*np.ravel(difference).tolist()) / size
+        return frobenius(difference) / (frobenius(np.asarray(expected)) or 1)
 
 
 def expected_outputs(vector: Vector) -> Outputs:

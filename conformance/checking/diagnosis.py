@@ -24,19 +24,21 @@ _UNSTABLE_SHARE = 0.05
 # Beside an unknown cause, a known one must leave only this share of some step's error.
 _PART_RESIDUE = 0.1
 _FEWEST_HELPED, _MOST_PARTS = 3, 3
+_CLEAR = 3  # Times the tolerance.
+_VECTOR_IN_DOUBT = "Our own plain port gives the same output, so the vector itself may be wrong."
 
 Suspect = tuple[Cause, ...]
 
 
 class _Evidence:
-    """The compared trials of one algorithm, the cheapest first."""
+    """The compared trials of one algorithm, the cheapest first. No suspect is run on huge ones."""
 
     def __init__(self, trials: Iterable[Trial], claims: Capabilities) -> None:
         self.trials, self.claims = sorted(trials, key=lambda trial: trial.cost), claims
         self.family = family_of(self.trials[0].vector.case)
         self.failures = [trial for trial in self.trials if trial.is_wrong]
         # Just past the tolerance, outputs are near those of any cause that barely matters there.
-        clear = [trial for trial in self.failures if trial.excess > 3]
+        clear = [trial for trial in self.failures if trial.excess > _CLEAR and not trial.is_huge]
         self.probes = sorted(clear, key=lambda trial: trial.vector.case.tier != "trajectory")[:3]
         self.algorithm = self.trials[0].result.algorithm
         self._answers: dict[tuple[Suspect, int], Outputs | None] = {}
@@ -76,11 +78,13 @@ class _Evidence:
 
     def _count_misses(self, suspect: Suspect) -> float:
         missed, shown = set(), False
-        for trial in (*(probe for probe in self.probes if probe.is_small), *self.trials):
+        first = [probe for probe in self.probes if probe.is_small] or self.probes[:1]
+        for trial in (*first, *(trial for trial in self.trials if not trial.is_huge)):
             try:
                 if self.reproduces(suspect, trial):
-                    shown |= trial.is_wrong
-                elif not trial.is_wrong:
+                    # A cause that changes nothing here explains nothing.
+                    shown = shown or (trial.is_wrong and not self.reproduces((), trial))
+                elif not trial.is_wrong or (trial is self.failures[0] and not trial.is_small):
                     return math.inf
                 elif trial.is_small:  # A large or long case may have a cause of its own as well.
                     missed.add(id(trial))
@@ -102,6 +106,8 @@ class _Evidence:
 
     def search(self) -> list[Suspect]:
         """The single causes that fit, and unless one fits exactly, the pairs too."""
+        if all(trial.is_huge for trial in self.failures):
+            return []
         causes = known_causes(self.trials, self.claims)
         if not self.probes:  # But a convention that fits is one with which the port would pass.
             return self._fitting([(cause,) for cause in causes if cause.conventions], exactly=True)
@@ -164,12 +170,10 @@ class _Evidence:
 
     def _is_possible(self, suspect: Suspect) -> bool:
         """As half of a pair: it changes some failure, and no case that passes."""
-        if self.contradicts(suspect):
-            return False
         for trial in self.failures:
             with contextlib.suppress(LookupError):
                 if trial.is_small and self.fails(suspect, trial):
-                    return True
+                    return not self.contradicts(suspect)
         return False
 
 
@@ -223,7 +227,9 @@ def diagnose(trials: Sequence[Trial], claims: Capabilities) -> list[Diagnosis]:
                     blamed[id(trial)].append((cause.name, f"In part, it matches {cause.wording}"))
             rest = [t for t in rest if not (blamed[id(t)] and each.reproduces(tuple(parts), t))]
         if rest:
-            found = symptoms.describe(rest, each.trials, claims)
+            found = symptoms.describe(rest, each.trials)
+            if each.reproduces((), rest[0]) and rest[0].excess > _CLEAR:
+                found = None, _VECTOR_IN_DOUBT
             for trial in rest:
                 blamed[id(trial)].append(found)
 

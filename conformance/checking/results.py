@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from shampoo_ref.conformance.model import Conventions, Profile, Tier
+from shampoo_ref.conformance.model import Conventions, Feature, Profile, Tier
 
 Verdict = Literal["passed", "failed", "not covered"]
 PortVerdict = Literal["passed", "failed", "not run"]
@@ -44,12 +44,28 @@ class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
     explanation: str
 
 
+class Extent(msgspec.Struct, frozen=True):
+    """The most of each that some compared case had. `entries` are those of one array."""
+
+    side: int
+    entries: int
+    steps: int
+    parameters: int
+
+    def __str__(self) -> str:
+        return (
+            f"longest side {self.side:,}, most entries {self.entries:,}, "
+            f"longest run {self.steps:,}, most parameters {self.parameters:,}"
+        )
+
+
 class Coverage(msgspec.Struct, frozen=True):
     """How many cases of an algorithm ran, and the claimed options that decided at least one."""
 
     algorithm: str
     cases: int
     options: list[str]
+    reach: Extent | None = None
 
 
 class PortReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,6 +73,7 @@ class PortReport(msgspec.Struct, frozen=True, kw_only=True):
 
     `message` says why it did not run, or why it failed as a whole. `untested` lists the claims that
     no case decided. It and `coverage` are empty if only some cases were asked for.
+    `unclaimed` lists the features that the port did not name.
     """
 
     name: str
@@ -68,6 +85,8 @@ class PortReport(msgspec.Struct, frozen=True, kw_only=True):
     conventions: Conventions = {}
     coverage: list[Coverage] = []
     untested: list[str] = []
+    unclaimed: list[Feature] = []
+    reach: Extent | None = None
 
     def of_its_algorithms(self) -> list[Result]:
         """All the results, if it has none of the algorithms that were asked for."""

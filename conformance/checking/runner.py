@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
-from shampoo_ref.conformance.checking.claims import coverage, refuse_unknown
+from msgspec.structs import replace
+
+from shampoo_ref.conformance.checking.claims import coverage, extent, refuse_unknown
 from shampoo_ref.conformance.checking.diagnosis import diagnose
 from shampoo_ref.conformance.checking.results import PortReport
 from shampoo_ref.conformance.checking.trial import Trial, describe, try_case
 from shampoo_ref.conformance.checking.unlikeness import diagnose_unlike
 from shampoo_ref.conformance.generation.suite import Entry, entries
-from shampoo_ref.conformance.model import ALL_PROFILES, Profile, Vector
+from shampoo_ref.conformance.model import ALL_PROFILES, FEATURES, Profile, Vector
 from shampoo_ref.conformance.port import Port, Unavailable
 
 
@@ -24,14 +26,15 @@ def check_port(
     profiles: Sequence[Profile] = ALL_PROFILES,
     *,
     patterns: Sequence[str] = ("*",),
-    more: Callable[[Port], Iterable[Trial]] | None = None,
+    thorough: bool = False,
+    more: Callable[[Port, PortReport], Iterable[Trial]] | None = None,
     name: str = "port",
     track: Callable[[Sequence[Any]], Iterable[Any]] = iter,
 ) -> PortReport:
     """Check each vector in each of its profiles: by default, the stored and the generated ones.
 
-    `patterns` choose by id. `more` goes on with a port that has failed nothing. `name` stands in if
-    the port cannot give its own. `track` wraps the work, to show progress.
+    `patterns` choose by id. `more` goes on with a port that has passed, and gets its report so far.
+    `name` stands in if the port cannot give its own. `track` wraps the work, to show progress.
     """
     try:
         claims = port.capabilities()
@@ -43,7 +46,7 @@ def check_port(
 
     work = [
         entry
-        for entry in entries(claims, vectors)
+        for entry in entries(claims, vectors, thorough)
         if entry.profile in profiles and any(fnmatch.fnmatch(entry.id, each) for each in patterns)
     ]
     trials, message = [], ""
@@ -56,15 +59,16 @@ def check_port(
                     break
     places = {(entry.id, entry.profile): at for at, entry in enumerate(work)}
     trials.sort(key=lambda trial: places[trial.result.id, trial.result.profile])
-    if more and all(trial.result.verdict != "failed" for trial in trials):
-        trials += more(port)
     is_whole = vectors is None and list(patterns) == ["*"] and set(claims.profiles) <= set(profiles)
-    return _report(port, trials, message, is_whole and not message)
+    report = _report(port, trials, message, is_whole and not message)
+    if more and all(trial.result.verdict != "failed" for trial in trials):
+        return _with_more(report, port, trials + list(more(port, report)))
+    return report
 
 
 def attempt(port: Port, entry: Entry) -> Trial | None:
     vector = entry.vector()
-    return try_case(port, vector, entry.profile) if vector else None
+    return try_case(port, vector, entry.profile, entry.is_given) if vector else None
 
 
 def _report(port: Port, trials: list[Trial], message: str, is_whole: bool) -> PortReport:
@@ -83,7 +87,15 @@ def _report(port: Port, trials: list[Trial], message: str, is_whole: bool) -> Po
         conventions=claims.conventions,
         coverage=covered,
         untested=untested,
+        unclaimed=[name for name in FEATURES if is_whole and not claims.has_feature(name)],
+        reach=extent(trials),
     )
+
+
+def _with_more(report: PortReport, port: Port, trials: list[Trial]) -> PortReport:
+    """The coverage stays that of the usual cases."""
+    kept = {name: getattr(report, name) for name in ("coverage", "untested", "unclaimed")}
+    return replace(_report(port, trials, "", is_whole=False), **kept)
 
 
 @contextlib.contextmanager

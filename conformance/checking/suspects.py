@@ -98,7 +98,7 @@ def answer(causes: Sequence[Cause], trial: Trial, claims: Capabilities) -> Outpu
     conventions = concerning(claims.conventions | added, case)
     plain = load_family(family_of(trial.vector.case)).plain
     try:
-        found = port_with(plain, conventions, ports).answer(case, profile)
+        found = port_with(plain, conventions, ports, trial.variant).answer(case, profile)
         for change in (cause.outputs for cause in causes if cause.outputs):
             found = [{name: change(array) for name, array in step.items()} for step in found]
         return conforming(found, trial.outputs or [], 1)

@@ -2,16 +2,20 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from shampoo_ref.conformance.checking.compare import expected_outputs
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.model import Floats
-from shampoo_ref.conformance.port import Capabilities
+from shampoo_ref.conformance.oracle.run import block_indices
+from shampoo_ref.conformance.ports.plain import frobenius
 
 NO_MATCH = "No known mistake gives this output."
+_BFLOAT16_HINT = ' If it iterates in bfloat16, claim only the profile "bfloat16".'
+_BFLOAT16_ERRORS = (2e-3, 0.1)
 _SLIGHT = 30  # Times the tolerance.
 _COARSEST_ROUNDING = 0.02
 _MOST = 0.9
@@ -19,17 +23,16 @@ _CHANCE = 0.05
 _ROUNDINGS = {"float32 arithmetic": (1e-8, 2e-6), "TF32 or 16-bit products": (5e-5, 1e-2)}
 
 
-def describe(
-    failures: Sequence[Trial], trials: Sequence[Trial], claims: Capabilities
-) -> tuple[str | None, str]:
+def describe(failures: Sequence[Trial], trials: Sequence[Trial]) -> tuple[str | None, str]:
     """A name if there is one, and a sentence or two. `trials` are all those of the algorithm."""
     if digits := printed_digits(trials):
         return (
             "TooFewDigits",
             f"Its outputs are right to the {digits} that it prints. Print 17 digits.",
         )
+    hint = _BFLOAT16_HINT * _may_iterate_in_bfloat16(failures, trials)
     if text := _less_accurate(failures, trials):
-        return "LessAccurate", text
+        return "LessAccurate", text + hint
     typical = sorted(failures, key=lambda trial: trial.result.error or 0)[len(failures) // 2]
     found, expected = _worst_arrays(typical)
     length = math.hypot(*found) / (math.hypot(*expected) or math.nan)
@@ -39,10 +42,7 @@ def describe(
     shared = ", ".join(_shared_traits(failures, trials))
     text = NO_MATCH + shape + "." * bool(shape)
     text += f" Of the cases that ran, it fails {shared}." * bool(shared)
-    result = typical.result
-    if result.algorithm == "muon" and result.profile != "bfloat16" and (result.error or 0) < 0.1:
-        text += ' If it iterates in bfloat16, claim only the profile "bfloat16".'
-    return None, text
+    return None, text + hint
 
 
 def printed_digits(trials: Sequence[Trial]) -> str:
@@ -96,37 +96,93 @@ def _less_accurate(failures: Sequence[Trial], trials: Sequence[Trial]) -> str:
     )
 
 
+def _may_iterate_in_bfloat16(failures: Sequence[Trial], trials: Sequence[Trial]) -> bool:
+    """Such a Muon fails nearly every case that iterates in a wider profile, by a few percent."""
+    iterating = [
+        trial
+        for trial in trials
+        if trial.result.algorithm == "muon" and trial.result.profile != "bfloat16"
+        if not trial.vector.case.options.get("diagonal")
+        if trial.vector.case.options.get("iterations") != "exact"
+    ]
+    errors = [trial.result.error or 0 for trial in failures if trial in iterating]
+    low, high = _BFLOAT16_ERRORS
+    return len(errors) > _MOST * len(iterating) and low < statistics.median(errors) < high
+
+
 def _shared_traits(failures: Sequence[Trial], trials: Sequence[Trial]) -> Iterator[str]:
-    passes = [trial for trial in trials if not trial.is_wrong]
-    smallest = min(trial.size for trial in failures)
-    below = [trial.size for trial in passes if trial.size < smallest]
-    if smallest > 16 and below and (len(failures) > 1 or len(below) == len(passes)):
-        yield f"only above size {max(below)}"
+    """The fewest traits that set the failures apart, but none that they could share by chance."""
+    rest = [trial for trial in trials if not trial.is_wrong]
+    traits = {id(trial): _traits(trial) for trial in trials}
+    # For each trait that the failures share, the passes that have it too.
+    sharing = dict(_limits(failures, rest))
+    for trait in sorted(set.intersection(*(traits[id(trial)] for trial in failures))):
+        sharing[trait] = {trial for trial in rest if trait in traits[id(trial)]}
     if (first := min(trial.result.step or 1 for trial in failures)) > 1:
         yield f"only from step {first}"
-    # The fewest traits that set the failures apart, without any that they could share by chance.
-    common, rest = sorted(set.intersection(*map(_traits, failures))), list(map(_traits, passes))
-    while common and rest:
-        trait = min(common, key=lambda trait: sum(trait in traits for traits in rest))
-        alike = [traits for traits in rest if trait in traits]
+        rest = [trial for trial in rest if trial.steps + trial.vector.case.steps_taken >= first]
+    while sharing and rest:
+        trait = min(sharing, key=lambda trait: len(sharing[trait].intersection(rest)))
+        alike = [trial for trial in rest if trial in sharing[trait]]
         share = (len(alike) + len(failures)) / (len(rest) + len(failures))
-        if share ** len(failures) > _CHANCE:
+        if share ** len(failures) > _CHANCE or len(alike) > _MOST * len(rest):
             return
         yield f"only {trait}"
         rest = alike
 
 
+def _limits(failures: Sequence[Trial], passes: Sequence[Trial]) -> Iterator[tuple[str, set[Trial]]]:
+    """For each measure, the limit that every failure is beyond, and the passes that are too."""
+    measures: list[tuple[str, int, Callable[[Trial], float]]] = [
+        ("above size {:,}", 1, lambda trial: trial.size),
+        ("on arrays of over {:,} entries", 1, lambda trial: trial.entries),
+        ("with more than {:,} parameters", 1, lambda trial: len(trial.vector.case.tracks())),
+        ("with gradients whose entries are below {:.1g}", -1, lambda t: min(_gradient_sizes(t))),
+        ("with gradients whose entries are above {:.1g}", 1, lambda t: max(_gradient_sizes(t))),
+    ]
+    for wording, sign, measure in measures:
+        nearest = min(sign * measure(trial) for trial in failures)
+        values = {trial: sign * measure(trial) for trial in passes}
+        if within := [value for value in values.values() if value < nearest]:
+            beyond = {trial for trial in passes if values[trial] >= nearest}
+            yield wording.format(sign * max(within)), beyond
+
+
+def _gradient_sizes(trial: Trial) -> list[float]:
+    """The typical entry of each gradient that is not zero."""
+    tracks = trial.vector.case.tracks()
+    arrays = [grad.numpy() for track in tracks for grad in track.gradients if grad]
+    sizes = [frobenius(array) / math.sqrt(array.size) for array in arrays if array.size]
+    return [size for size in sizes if 0 < size < math.inf] or [1.0]
+
+
 def _traits(trial: Trial) -> set[str]:
     case = trial.vector.case
-    traits = {
-        f"in {trial.result.profile}",
-        *(f"with {name}" for name in (*case.options, *case.features())),
-    }
-    traits |= {
-        f"with {name}={value}" for name, value in case.options.items() if isinstance(value, str)
-    }
-    orders = {len(track.param.shape) for track in case.tracks()}
-    return traits | {f"on arrays of order {order}" for order in orders}
+    traits = {f"in {trial.result.profile}"}
+    traits |= {f"with {name}" for name in (*case.options, *case.features())}
+    traits |= {f"with {name}={x}" for name, x in case.options.items() if isinstance(x, str)}
+    for track in case.tracks():
+        shape = track.param.shape
+        traits.add(f"on arrays of order {len(shape)}")
+        traits |= {"on arrays with three or more axes"} if len(shape) > 2 else set()
+        if any(0 in grad.data for grad in track.gradients if grad):
+            traits.add("with gradients that hold zeros")
+        traits |= _forms_of_blocks(shape, case.options | track.options, case.algorithm)
+    return traits
+
+
+def _forms_of_blocks(shape: tuple[int, ...], options: dict[str, Any], algorithm: str) -> set[str]:
+    """What the algorithm sees, after batch axes, merging and cutting."""
+    forms = set()
+    for block in block_indices(shape, options):
+        lengths = block.shape
+        if algorithm == "muon":
+            lengths = (1, *lengths) if len(lengths) == 1 else (len(block), block[0].size)
+        if len(lengths) == 2:
+            rows, columns = lengths
+            form = "tall" if rows > columns else "wide" if rows < columns else "square"
+            forms.add(f"on {form} matrices")
+    return forms
 
 
 def _worst_arrays(trial: Trial) -> tuple[Floats, Floats]:

@@ -1,11 +1,9 @@
-"""Which cases to generate for a port. They use only what it claims, so that none is wasted."""
+"""What a port's claims allow a generated case to be. Cases use nothing else, so none is wasted."""
 
 import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
-
-from msgspec.structs import replace
 
 from shampoo_ref.conformance.generation.levels import base_options, effective, levels
 from shampoo_ref.conformance.generation.recipes import Recipe
@@ -14,9 +12,8 @@ from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS
 
 Shape = tuple[int, ...]
-KINDS = ("pairwise", "shapes", "large", "long", "faint", "model")
+ANY_GRAFT = "the first graft that the port claims"
 _CANDIDATES = 80
-_LONG_STEPS = 640
 
 # By order. SOAP's have no null space for a solver to choose in, and bfloat16's average out errors.
 _SMALL: dict[str, dict[int, Shape]] = {
@@ -24,40 +21,10 @@ _SMALL: dict[str, dict[int, Shape]] = {
     "soap": {1: (7,), 2: (5, 5), 3: (2, 3, 5), 4: (2, 5, 2, 2)},
     "bfloat16": {1: (37,), 2: (98, 46), 3: (45, 2, 47), 4: (45, 5, 2, 9)},
 }
-# Those that the pairwise design lacks: square, wide and thin. The second list is for bfloat16.
-_OTHER_SHAPES = [(6, 6), (3, 8), (9, 1)], [(61, 61), (46, 98), (150, 15)]
-_STALE = {"refresh_every": 2, "bias_correction": True, "nesterov": True}
-# No length is a multiple of any tile. The last has enough state to be written in place.
-_LARGE: list[tuple[Shape, dict[str, Any]]] = [
-    ((293, 37), {}),
-    ((43, 271), {"weight_decay": 0.25, **_STALE}),
-    ((19, 67, 7), {}),
-    ((151, 139), {"graft": "adam", **_STALE}),
-    ((67 * 3, 7), {"block_size": 3}),
-    ((13 * 293,), {"block_size": 293}),
-]
-_OWN_LARGE: dict[str, list[tuple[Shape, dict[str, Any]]]] = {
-    "full_matrix_adagrad": [((293,), {}), ((19, 13), {}), *_LARGE[-2:]],
-    "soap": [((37, 37), {"refresh_every": 2}), ((293, 37), {"max_dim": 200}), _LARGE[2]],
-}
-_LONG: list[dict[str, Any]] = [
-    {
-        "refresh_every": 7,
-        "bias_correction": True,
-        "betas": [0.875, 255 / 256],
-        "weight_decay": 0.25,
-    },
-    {"refresh_every": 7, "graft": "adam", "start_step": 300, "betas": [0.875, 255 / 256]},
-]
-
-
-def recipes(claims: Capabilities, seed: int = 0) -> Iterator[Recipe]:
-    for designer in designers(claims, seed):
-        yield from designer.pairwise()
-        yield from designer.shapes()
-        yield from designer.large()
-        yield from designer.long()
-        yield from designer.models()
+# Without one of these, a case that has it would only repeat another.
+_LAYOUT = {"batch_axes", "merge", "block_size", "max_dim", "diagonal", "p", "q", "iterations"}
+# ε is compared with this power of the gradients. KL-Shampoo's factors always start at I.
+_POWER_OF_EPS = {"adamw_shampoo": 2, "shampoo": 2, "kl_shampoo": 0}
 
 
 def designers(claims: Capabilities, seed: int) -> list["Designer"]:
@@ -82,10 +49,14 @@ class Designer:
     def recipe(
         self, kind: str, profile: Profile, shape: Shape, steps: int, options: Any, **more: Any
     ) -> Recipe:
+        if options.get("graft") == ANY_GRAFT:
+            # float32 would round classic Shampoo's default of 0.999 too far.
+            graft = next(filter(None, self.levels.get("graft", [])), None)
+            options = {"graft_beta": 0.9375} | options | {"graft": graft}
         claimed = {
             name: value
             for name, value in options.items()
-            if name in self.levels and (value in self.levels[name] or self._has(name, value))
+            if name in self.levels and (value in self.levels[name] or self.has(name, value))
         }
         if profile == "bfloat16" and claimed.get("block_size") == 4:
             claimed["block_size"] = 49
@@ -105,6 +76,17 @@ class Designer:
             seed=self.seed,
             **more,
         )
+
+    def if_claimed(
+        self, kind: str, profile: Profile, shape: Shape, steps: int, options: Any, **more: Any
+    ) -> Iterator[Recipe]:
+        """The recipe, unless the port lacks its order or one of its layout's options."""
+        made = self.recipe(kind, profile, shape, steps, options, **more)
+        if self.takes(shape) and options.keys() & _LAYOUT <= made.options.keys():
+            yield made
+
+    def takes(self, shape: Shape) -> bool:
+        return self.claims.orders is None or len(shape) in self.claims.orders
 
     def small_shape(self, profile: Profile, order: int) -> Shape:
         return (_SMALL.get(profile) or _SMALL.get(self.algorithm) or _SMALL[""])[order]
@@ -139,95 +121,19 @@ class Designer:
                     yield made
                 unmet.discard(pair)
 
-    def shapes(self) -> Iterator[Recipe]:
-        """Muon's scale depends on the shape, so each of its values meets each shape."""
-        if 2 not in self.orders or self.algorithm in ("soap", "full_matrix_adagrad"):
-            return
-        for profile in (p for p in self.profiles if p in (self.profiles[0], "bfloat16")):
-            for shape in _OTHER_SHAPES[profile == "bfloat16"]:
-                for scale in self.levels.get("scale", [None]):
-                    yield self.recipe("shapes", profile, shape, 3, {"scale": scale})
-
-    def large(self) -> Iterator[Recipe]:
-        """The first runs in every profile, and the others take turns."""
-        for at, (shape, options) in enumerate(_OWN_LARGE.get(self.algorithm, _LARGE)):
-            steps = 5 if self.algorithm == "soap" or "refresh_every" in options else 2
-            profiles = self._for_costly_cases()
-            needs = options.keys() & {"block_size", "max_dim"}
-            if len(shape) in self.orders and needs <= self.levels.keys():
-                for profile in [profiles[(at + 1) % len(profiles)]] if at else profiles:
-                    exact = {"eps": 2.0**-24} if profile == "float64" and "eps" in self.base else {}
-                    yield self.recipe("large", profile, shape, steps, options | exact)
-
-    def long(self) -> Iterator[Recipe]:
-        profiles = self._for_costly_cases()
-        for at, options in enumerate(_LONG if self._has("graft", "adam") else _LONG[:1]):
-            for profile in profiles[: 1 if at else None]:
-                shape = self.small_shape(profile, self.orders[0])
-                if profile != "bfloat16":
-                    yield self.recipe("long", profile, shape, _LONG_STEPS, options)
-                elif len(shape) == 2:  # A smaller array is too noisy, and a longer run too large.
-                    yield self.recipe("long", profile, (29, 67), 280, {"betas": options["betas"]})
-        if self.algorithm == "muon":  # An ε in the norm shows only where the gradients are faint.
-            for profile in profiles:
-                shape = self.small_shape(profile, self.orders[0])[::-1]
-                yield self.recipe("faint", profile, shape, 8, {}, scale=2.0**-32)
-                yield self.recipe("faint", profile, shape, 8, {"nesterov": False}, scale=2.0**-24)
-
-    def models(self) -> Iterator[Recipe]:
-        """The cases of protocol 2. Their three parameters have the same shape."""
-        claims, profile = self.claims, self.profiles[0]
-        if claims.protocol == 1 or "several_parameters" not in claims.features:
-            return
-        shape = self.small_shape(profile, self.orders[0])
-        options = {"weight_decay": 0.25, "refresh_every": 3, "bias_correction": True}
-        own = {
-            **{"lr": 0.25, "weight_decay": 0.5, "betas": [0.25, 0.75], "eps": 0.125, "delta": 0.5},
-            **{"refresh_every": 2, "bias_correction": False, "iterations": 3},
-            "block_size": 4,
-            "nesterov": self.algorithm != "muon",
-        }
-        own = {name: value for name, value in own.items() if self._has(name, value)}
-        if profile == "bfloat16" or (self.algorithm == "muon" and len(shape) > 2):
-            own.pop("block_size", None)
-        for extra in claims.features:
-            more = {"own_options": own} if extra == "own_options" else {}
-            yield self.recipe("model", profile, shape, 8, options, extra=extra, **more)
-        if claims.has_option(self.algorithm, "on_nonfinite", "skip"):
-            made = self.recipe("model", profile, shape, 8, options, extra="nonfinite")
-            made.options["on_nonfinite"] = "skip"
-            yield made
-
-    def fresh(self, rng: random.Random) -> Recipe:
-        """Any options, shape and length. Large cases are short, and long ones small."""
-        profile, order = rng.choice(self.profiles), rng.choice(self.orders)
-        entries, steps = rng.choice([(40, 300), (100, 40), (100, 12), (2000, 6), (30000, 3)])
-        if self.algorithm == "full_matrix_adagrad":
-            entries = min(entries, 300)
-        longest = min(round(2 * entries ** (1 / order)), 300 if order > 1 else entries, 300)
-        shape = tuple(rng.randint(1 + (order == 1), longest) for _ in range(order))
-        if self.algorithm == "full_matrix_adagrad" and order > 1:
-            shape = tuple(max(1, length // 2) for length in shape)
-        if self.algorithm == "soap" and order == 2:
-            shape = (min(shape),) * 2
-        names = rng.sample(sorted(self.levels), len(self.levels))
-        options = {name: rng.choice(self.levels[name]) for name in names if rng.random() < 0.6}
-        for name in sorted(
-            options.keys() & {"block_size", "max_dim", "refresh_every", "start_step"}
-        ):
-            is_length = name in ("block_size", "max_dim")
-            span = (max(shape) // 3 + 1, max(shape)) if is_length else (2, max(2, steps // 2))
-            options[name] = options[name] and rng.randint(*span)
-        made = self.recipe("fresh", profile, shape, rng.randint(2, steps), options)
-        extras = [*self.claims.features] * ("several_parameters" in self.claims.features)
-        has_extra = self.claims.protocol > 1 and extras and entries <= 100 and rng.random() < 0.5
-        extra = rng.choice(extras) if has_extra else ""
-        own: dict[str, Any] = {"lr": 0.25} if extra == "own_options" else {}
-        return replace(made, seed=rng.randrange(2**31), extra=extra, own_options=own)
-
-    def _has(self, name: str, value: Any) -> bool:
+    def has(self, name: str, value: Any) -> bool:
         return name in self.levels and self.claims.has_option(self.algorithm, name, value)
 
-    def _for_costly_cases(self) -> list[Profile]:
+    def distinct_profiles(self) -> list[Profile]:
         """`mixed` has float64's arithmetic."""
         return [p for p in self.profiles if p != "mixed" or "float64" not in self.profiles]
+
+    def in_turn(self, at: int) -> Profile:
+        profiles = self.distinct_profiles()
+        return profiles[at % len(profiles)]
+
+    def at_scale(self, scale: float) -> dict[str, float]:
+        """The options that keep a case as well-conditioned when its gradients are scaled."""
+        powers = {"eps": _POWER_OF_EPS.get(self.algorithm, 1), "delta": 1}
+        base: dict[str, Any] = self.base
+        return {name: base[name] * scale**power for name, power in powers.items() if name in base}

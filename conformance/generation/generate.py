@@ -39,7 +39,7 @@ def make_vector(family: Family, draft: Draft) -> Vector:
         about=draft.about,
         rules=sorted(ar.rules),
         tolerances=tolerances,
-        expected=[{name: Array.of(array) for name, array in step.items()} for step in expected],
+        expected=Array.of_outputs(expected),
     )
 
 

@@ -21,6 +21,7 @@ UNGENERATED = {
 }
 _COMPOSITE = {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}
 EACH_AXIS = "one for each axis"
+_LEAST_IN_BFLOAT16 = 15  # A matrix with a shorter side is too noisy.
 
 # Numbers that matter at the cases' sizes. They are dyadic, so that float32 holds them.
 _NUMBERS: dict[str, list[Any]] = {
@@ -91,8 +92,12 @@ def effective(
 ) -> dict[str, Option]:
     """Without what is refused or changes nothing. Of p, q and exponents, the first stays."""
     kept = {name: value for name, value in options.items() if value is not None}
-    if len(shape) < 2 or profile == "bfloat16" or kept.get("diagonal"):
+    if len(shape) < 2 or kept.get("diagonal"):
         kept.pop("batch_axes", None)
+    if profile == "bfloat16" and "batch_axes" in kept:
+        lengths = array_shape(shape, {"batch_axes": kept["batch_axes"]})
+        if len(lengths) != 2 or min(lengths) < _LEAST_IN_BFLOAT16:
+            del kept["batch_axes"]
     if algorithm == "muon" and len(array_shape(shape, kept)) > 2:  # It is folded whole.
         kept = {name: value for name, value in kept.items() if name not in ("merge", "block_size")}
     merged = array_shape(shape, kept)

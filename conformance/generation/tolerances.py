@@ -1,5 +1,6 @@
 """The one rule for every tolerance: a multiple of the oracle's own response to rounding."""
 
+import itertools
 import math
 
 import numpy as np
@@ -32,15 +33,19 @@ def tolerance(oracle: Oracle, case: Case, expected: Outputs, profile: Profile) -
     return _round_up(MARGIN * max(float(np.finfo(PARAM_DTYPE[profile]).eps), *responses))
 
 
-def float64_tolerance(oracle: Float64Oracle, case: Case) -> float:
+def float64_tolerance(
+    oracle: Float64Oracle, case: Case, samples: int = SAMPLES, expected: Outputs | None = None
+) -> float:
     """The same rule through the float64 oracle. It stops once the case is beyond its ceiling."""
     worst = float(np.finfo(PARAM_DTYPE[oracle.profile]).eps)
     margin = BFLOAT16_MARGIN if oracle.profile == "bfloat16" else MARGIN
+    # A 16-bit parameter jumps, so there the margin goes into the errors, with either sign.
+    gains = (MARGIN, -MARGIN) if case.param_dtype else (1,)
     try:
         with np.errstate(all="ignore"):
-            expected = oracle.expected(case)
-            for seed in range(SAMPLES):
-                error = worst_error(oracle.perturbed(case, seed), expected)
+            expected = expected or oracle.expected(case)
+            for seed, gain in itertools.product(range(samples), gains):
+                error = worst_error(oracle.perturbed(case, seed, gain), expected)
                 if not margin * error <= ceiling(oracle.profile):
                     return math.inf
                 worst = max(worst, error)

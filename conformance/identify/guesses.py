@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from shampoo_ref.conformance.conventions import CONVENTIONS, acting
 from shampoo_ref.conformance.conventions.shared import WITH_ROOTS
 from shampoo_ref.conformance.family import family_for, load_family
+from shampoo_ref.conformance.mistakes import SharedMistake
 from shampoo_ref.conformance.model import Description
 
 # One flat dict of the algorithm, the precision, options, conventions and mistakes. A list of
@@ -163,7 +164,8 @@ def scans(guess: Guess) -> Iterator[Move]:
 def mistakes(guess: Guess) -> Iterator[Move]:
     description = description_of(guess)
     for port in load_family(family_for(description.algorithm, description.options)).mistakes:
-        yield Move({port.__name__: ABSENT if port.__name__ in guess else True})
+        if not issubclass(port, SharedMistake):  # No probe saves or schedules, or tells roundings.
+            yield Move({port.__name__: ABSENT if port.__name__ in guess else True})
 
 
 def _one_of(*names: str) -> list[Guess]:

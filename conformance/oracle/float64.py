@@ -6,7 +6,8 @@ It is the plain ports' equations in another arithmetic: `Accurate` gives the exp
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +17,6 @@ from shampoo_ref.conformance.families.relatives.plain import PlainRelatives
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.model import (
     PARAM_DTYPE,
-    RULES,
     STATE_DTYPE,
     Case,
     Conventions,
@@ -29,6 +29,7 @@ from shampoo_ref.conformance.ports.plain import Mixin, PlainPort
 
 BFLOAT16_ROUNDING = 2.0**-8
 _TIE = 1e3  # In units of u.
+_UNSEEN = 1e-13  # A relative change that no tolerance is tight enough to see.
 _OPTIONS = {
     *("lr", "weight_decay", "betas", "eps", "delta", "p", "q", "exponents", "relative_ridge"),
     *("batch_axes", "merge", "block_size", "max_dim", "refresh_every", "start_step"),
@@ -52,34 +53,56 @@ def can_run(case: Case) -> bool:
 
 @dataclasses.dataclass
 class Float64Oracle:
-    """`rules` collects those that take effect. SOAP's shift always does, so it must be claimed."""
+    """`rules` collects those that take effect. SOAP's shift is too slight to count as one.
+
+    `variant` changes the port, and a run that passes the `deadline` raises TimeoutError.
+    """
 
     profile: Profile
     conventions: Conventions = dataclasses.field(default_factory=dict)
-    claimed: Collection[Rule] = RULES
+    variant: Sequence[Mixin] = ()
+    deadline: float = math.inf
     rules: set[Rule] = dataclasses.field(default_factory=set)
 
     def expected(self, case: Case) -> Outputs:
+        _require_runnable(case)
         return self._port(case, [Accurate]).answer(case, self.profile)
 
-    def perturbed(self, case: Case, seed: int) -> Outputs:
-        """With random errors as large as the profile's rounding."""
+    def plain(self, case: Case) -> Outputs:
+        """As accurate as any port in float64. It takes every tier."""
+        return self._port(case, []).answer(case, self.profile)
+
+    def perturbed(self, case: Case, seed: int, gain: float = 1) -> Outputs:
+        """With random errors of `gain` times the profile's rounding."""
+        _require_runnable(case)
         port = self._port(case, [Perturbed])
         u = float(np.finfo(STATE_DTYPE[self.profile]).eps)
         of_iteration = BFLOAT16_ROUNDING if self.profile == "bfloat16" else u
         of_params = float(np.finfo(PARAM_DTYPE[self.profile]).eps)
-        cast(Perturbed, port).disturb(seed, u, of_iteration, of_params)
+        if case.param_dtype:  # Libraries round to 16 bits by way of float32.
+            of_params = float(np.finfo(np.float32).eps) / 2
+        cast(Perturbed, port).disturb(seed, gain * u, gain * of_iteration, gain * of_params)
         return port.answer(case, self.profile)
 
     def _port(self, case: Case, arithmetic: Sequence[Mixin]) -> PlainPort:
-        if not can_run(case):
-            raise ValueError(f"the float64 oracle lacks the tier or an option of {case.id}")
         plain = plain_of(case.algorithm)
         watcher = _RelativesRules if plain is PlainRelatives else _ShampooRules
         conventions = concerning(self.conventions, case)
-        port = port_with(plain, conventions, arithmetic=[*arithmetic, watcher, Wide])
+        port = port_with(plain, conventions, arithmetic=[*self.variant, *arithmetic, watcher, Wide])
         cast(_Rules, port).oracle = self
         return port
+
+
+def _require_runnable(case: Case) -> None:
+    if not can_run(case):
+        raise ValueError(f"the float64 oracle lacks the tier or an option of {case.id}")
+
+
+class Unshifted(PlainRelatives):
+    """SOAP without the shift cI, as a port that lacks the rank rule may be."""
+
+    def shift(self, axis: int) -> float:
+        return super().shift(axis) - self.floor * ("basis_shift" not in self.conventions)
 
 
 class Wide(PlainPort):
@@ -134,20 +157,21 @@ class Accurate(PlainPort):
         if factor.ndim == 1:
             return super().gram_update(factor, gradient, axis, keep, weight)
         # A factor starts as a multiple of I.
-        old = factor.rows if isinstance(factor, History) else np.sqrt(factor)
+        old = factor.rows if isinstance(factor, History) else np.sqrt(factor[factor.any(axis=1)])
         rows = np.vstack([math.sqrt(keep) * old, math.sqrt(weight) * self.unfold(gradient, axis).T])
         is_long = len(rows) > 2 * len(factor)
         return History(np.asarray(np.linalg.qr(rows, mode="r")) if is_long else rows)
 
     def eigh(self, matrix: Any) -> tuple[Floats, Floats]:
-        _, values, vectors = np.linalg.svd(matrix.rows, full_matrices=False)
-        return values[::-1] ** 2, vectors[::-1].T
+        nulls = max(len(matrix) - len(matrix.rows), 0)
+        _, values, vectors = np.linalg.svd(matrix.rows, full_matrices=nulls > 0)
+        return np.append(np.zeros(nulls), values[::-1] ** 2), vectors[::-1].T
 
     def norm(self, array: Any) -> float:
         if not isinstance(array, History):
             return super().norm(array)
         peak = float(np.abs(array.rows).max()) or 1
-        return peak**2 * super().norm((array.rows / peak).T @ (array.rows / peak))
+        return peak**2 * super().norm((array.rows / peak) @ (array.rows / peak).T)
 
     def iterate(self, x: Floats, steps: list[list[float]]) -> Floats:
         left, values, right = np.linalg.svd(x, full_matrices=False)
@@ -183,6 +207,10 @@ class Perturbed(PlainPort):
     def move(self, param: Floats, update: Floats) -> Floats:
         seen = update + self.noise(param + update, self._of_params)
         return super().move(param, np.where(update == 0, 0, seen))
+
+    def target(self, param: Floats, update: Floats) -> Floats:
+        target = super().target(param, update)
+        return np.asarray(target + self.noise(target, self._of_params))
 
     def matmul(self, left: Floats, right: Floats) -> Floats:
         errors = self.noise(np.abs(left) @ np.abs(right))
@@ -226,6 +254,11 @@ class _Rules(PlainPort):
 
     oracle: Float64Oracle
 
+    def step(self, param: Floats, grad: Floats) -> Floats:
+        if time.monotonic() > self.oracle.deadline:
+            raise TimeoutError
+        return super().step(param, grad)
+
     def note(self, rule: Rule, acts: Any) -> None:
         if acts:
             self.oracle.rules.add(rule)
@@ -262,23 +295,38 @@ class _RelativesRules(_Rules, PlainRelatives):
         self.note("rank_rule", eps > self.eps)
         return eps
 
+    def eigenbasis(self, axis: int) -> Floats:
+        basis = super().eigenbasis(axis)
+        self.state[f"null{axis}"] = basis[:, len(basis) - self._nulls :]
+        return basis
+
     def null_basis(self, vectors: Floats) -> Floats:
-        self.note("rank_rule", vectors.shape[1] > 1)
+        self._nulls = vectors.shape[1]
         return super().null_basis(vectors)
+
+    def step_and_refresh(self, grad: Floats) -> Floats:
+        """The basis of a null space matters once it leaves a choice, and a gradient reaches it."""
+        for axis in self.axes:
+            null = self.state.get(f"null{axis}")
+            if null is not None and null.shape[1] > 1:
+                inside = null.T @ self.unfold(grad, axis)
+                # Adam is linear in entries far below ε, and then no basis matters.
+                effect = self.norm(inside) * np.abs(inside).max() / self.eps
+                self.note("rank_rule", effect > _UNSEEN * self.norm(grad))
+        return super().step_and_refresh(grad)
+
+    def improve_basis(self, axis: int) -> None:
+        is_null = self.estimates(axis) <= self.floor
+        super().improve_basis(axis)
+        self.state[f"null{axis}"] = self.state[f"basis{axis}"][:, is_null]
 
     def ranking(self, estimates: Floats) -> Floats:
         ordered = np.sort(estimates)
         gaps = np.diff(ordered)
-        if np.any((gaps > 0) & (gaps < _TIE * self.u * ordered[:-1])):
+        is_tie = (gaps > 0) & (gaps < _TIE * self.u * ordered[:-1])
+        if isinstance(self, Accurate) and is_tie.any():  # In another run, rounding may make one.
             raise IllPosed("SOAP's sort meets a near tie")
         return super().ranking(estimates)
-
-    def shift(self, axis: int) -> float:
-        if "basis_shift" in self.conventions:
-            return super().shift(axis)
-        acts = "rank_rule" in self.oracle.claimed or self.estimates(axis).min() <= self.floor
-        self.note("rank_rule", acts)
-        return super().shift(axis) if acts else 0
 
     def divisor(self, norm: float) -> float:
         has_eps = self.conventions.keys() & {"norm_eps_added", "norm_eps_clamped"}

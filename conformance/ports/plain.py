@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from shampoo_ref.conformance.model import (
+    FEATURES,
     PARAM_DTYPE,
     PROFILES,
     RULES,
@@ -20,8 +21,10 @@ from shampoo_ref.conformance.model import (
     TIERS,
     Case,
     Floats,
+    NarrowDtype,
     Outputs,
     Profile,
+    narrowed,
 )
 from shampoo_ref.conformance.port import Capabilities, Port
 
@@ -38,10 +41,11 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass
 class Run:
-    """One parameter's blocks, and the number of steps that it has taken."""
+    """One parameter's blocks, the number of steps that it has taken, and a 16-bit one's carry."""
 
     blocks: list[Block]
     steps: int
+    carry: Floats | float = 0.0
 
 
 class PlainPort(Port):
@@ -73,6 +77,7 @@ class PlainPort(Port):
             profiles=list(PROFILES),
             rules=list(RULES),
             protocol=2,
+            features=list(FEATURES),
         )
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
@@ -108,9 +113,14 @@ class PlainPort(Port):
             for at, gradient in enumerate(track.gradients):
                 moved = np.zeros(param.shape)
                 self.follow(case.scheduled(at))
+                if at in case.resume_after:
+                    run = self.resumed(run)
                 if gradient and at not in skipped:
                     grad = gradient.numpy(self.dtype).reshape(param.shape)
-                    moved = self.move(param, self.advance(run, param.astype(self.dtype), grad))
+                    if case.param_dtype:
+                        moved = self.move_with_carry(run, param, grad, case.param_dtype)
+                    else:
+                        moved = self.move(param, self.advance(run, param.astype(self.dtype), grad))
                 outputs[at][track.name] = moved.reshape(track.param.shape)
         return [outputs[0] | self.state] if case.tier == "step" else outputs
 
@@ -119,6 +129,27 @@ class PlainPort(Port):
         before = param.astype(float)
         param += update
         return np.asarray(param - before)
+
+    def move_with_carry(self, run: Run, param: Floats, grad: Floats, dtype: NarrowDtype) -> Floats:
+        """Take a step of a 16-bit parameter, and return how far that has moved."""
+        before = param.astype(float)
+        carried = (before + run.carry).astype(self.dtype)
+        exact = np.where(narrowed(carried, dtype) == before, carried, before).astype(self.dtype)
+        target = self.target(exact, self.advance(run, exact, grad))
+        param[:] = narrowed(before + narrowed(narrowed(target, dtype) - before, dtype), dtype)
+        run.carry = self.kept_carry(target - param, dtype)
+        return np.asarray(param - before)
+
+    def target(self, param: Floats, update: Floats) -> Floats:
+        """T, which is about to be rounded to 16 bits."""
+        return np.asarray(param + update)
+
+    def kept_carry(self, dropped: Floats, dtype: NarrowDtype) -> Floats:
+        return dropped.astype(np.float32)
+
+    def resumed(self, run: Run) -> Run:
+        """What is left of a run once it has been saved and loaded."""
+        return run
 
     def advance(self, run: Run, param: Floats, grad: Floats) -> Floats:
         """The update of one step. The three arrays are flat."""
@@ -237,6 +268,9 @@ class PlainPort(Port):
         product: Floats = left @ right
         return product
 
+    def gram(self, rows: Floats) -> Floats:
+        return self.matmul(rows, rows.T)
+
     def eigh(self, matrix: Floats) -> tuple[Floats, Floats]:
         return np.linalg.eigh(matrix)
 
@@ -252,7 +286,7 @@ class PlainPort(Port):
         self, factor: Floats, gradient: Floats, axis: int, keep: float, weight: float
     ) -> Floats:
         rows = self.unfold(gradient, axis)
-        gram = self.matmul(rows, rows.T) if factor.ndim == 2 else np.sum(rows**2, axis=1)
+        gram = self.gram(rows) if factor.ndim == 2 else np.sum(rows**2, axis=1)
         return np.asarray(self.stored(keep * factor + weight * gram))
 
     def ridge(self, factor: Floats, eps: float) -> float:

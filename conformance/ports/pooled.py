@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from shampoo_ref.conformance.model import Case, Outputs, Profile
 from shampoo_ref.conformance.port import Capabilities, Port
-from shampoo_ref.conformance.ports.backends import open_backend
+from shampoo_ref.conformance.ports.backends import compiles_as_users_do, open_backend
 
 _MOST_PROCESSES = 8
 # The same program, from a code generator that takes a third of the time.
@@ -40,6 +40,8 @@ class _Pooled(Port):
         return self.port.capabilities()
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
+        if compiles_as_users_do(case):  # This process has XLA's own defaults.
+            return self.port.answer(case, profile)
         if not hasattr(self.local, "process"):
             try:
                 self.local.process = self._start(_QUICK_COMPILING)

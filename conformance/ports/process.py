@@ -42,10 +42,10 @@ class LineProcess:
         self._drain = _start(self._keep_stderr_tail)
         self._talk: threading.Thread | None = None
 
-    def exchange(self, request: bytes, timeout: float) -> bytes:
+    def exchange(self, request: bytes, timeout: float, limit: int = REPLY_LIMIT) -> bytes:
         # A thread does the blocking, since a child can stall a write as well as a read.
         replies: list[bytes] = []
-        self._talk = _start(lambda: replies.append(self._write_and_read(request)))
+        self._talk = _start(lambda: replies.append(self._write_and_read(request, limit)))
         self._talk.join(timeout)
         if not replies and self._child.poll() is None:
             raise self._failure(
@@ -54,8 +54,8 @@ class LineProcess:
             )
         if not any(replies):
             raise self._failure(f"{self._ending()} without a reply", ProcessEnded)
-        if len(replies[0]) > REPLY_LIMIT:
-            raise self._failure(f"sent a reply longer than the limit of {REPLY_LIMIT >> 20} MiB")
+        if len(replies[0]) > limit:
+            raise self._failure(f"sent a reply longer than the limit of {limit >> 20} MiB")
         return replies[0]
 
     def close(self, *, patient: bool = True) -> None:
@@ -73,11 +73,11 @@ class LineProcess:
         self._release(self._talk, self._stdin, self._stdout)
         self._release(self._drain, self._stderr)
 
-    def _write_and_read(self, request: bytes) -> bytes:
+    def _write_and_read(self, request: bytes, limit: int) -> bytes:
         with contextlib.suppress(OSError):  # It has left, but may have said something first.
             self._stdin.write(request + b"\n")
             self._stdin.flush()
-        while (line := self._stdout.readline(REPLY_LIMIT + 1)) and len(line) <= REPLY_LIMIT:
+        while (line := self._stdout.readline(limit + 1)) and len(line) <= limit:
             if reply := line.removeprefix(codecs.BOM_UTF8).strip():
                 return reply
         return line

@@ -3,19 +3,28 @@
 docs/porting.md describes the messages. A request holds a `Case`, which has no expected values.
 """
 
+import itertools
 import math
 import re
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
-from shampoo_ref.conformance.model import Array, Case, Outputs, Profile
+from shampoo_ref.conformance.checking.compare import conforming
+from shampoo_ref.conformance.model import Array, Case, Floats, Outputs, Profile
 from shampoo_ref.conformance.port import Capabilities, NotCovered, Port, PortError, PortStopped
-from shampoo_ref.conformance.ports.process import LineProcess, ProcessEnded, ProcessError
+from shampoo_ref.conformance.ports.process import (
+    REPLY_LIMIT,
+    LineProcess,
+    ProcessEnded,
+    ProcessError,
+)
 
 PROTOCOL_VERSIONS = (1, 2)
 DEFAULT_TIMEOUT = 10.0
 _SMALL_WORK = 2e6  # A case with more than this many multiplications has more time in proportion.
+_BYTES_PER_NUMBER = 48
 _CRASH_LIMIT = 3
 _TEXT_LIMIT = 1500
 # How printf and the JSON libraries write what JSON has no number for.
@@ -38,6 +47,7 @@ class _Answer(msgspec.Struct):
     outputs: list[dict[str, Array]] | None = None
     error: str | None = None
     not_covered: str | None = None
+    saved: msgspec.Raw = msgspec.Raw()  # Only the port knows what it means.
 
 
 class SubprocessPort(Port):
@@ -70,14 +80,35 @@ class SubprocessPort(Port):
         return self._claims or self._greet()
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
+        """Each leg of a run that resumes is a request of its own."""
+        if not case.resume_after:
+            return self._ask(case, profile)[0]
+        params = {track.name: track.param.numpy() for track in case.tracks()}
+        ends = [*case.resume_after, len(case.tracks()[0].gradients)]
+        outputs: Outputs = []
+        loaded: dict[str, Any] = {}
+        for start, end in itertools.pairwise([0, *ends]):
+            saves = {"save": True} if end < ends[-1] else {}
+            found, saved = self._ask(_leg(case, start, end, params), profile, **saves, **loaded)
+            if saves and not saved:
+                raise PortError('it was asked to save, but its reply has no "saved"')
+            for step in conforming(found, [params] * (end - start), start + 1):
+                params = {name: case.stored(x + step[name], profile) for name, x in params.items()}
+            outputs, loaded = outputs + found, {"saved": saved}
+        return outputs
+
+    def _ask(self, case: Case, profile: Profile, **more: Any) -> tuple[Outputs, msgspec.Raw]:
         if self._process is None:
             self._greet()
+        numbers = sum(len(track.param.data) * len(track.gradients) for track in case.tracks())
         line = self._exchange(
             self.capabilities().protocol,
             _patience(case),
+            max(REPLY_LIMIT, _BYTES_PER_NUMBER * numbers),
             request="case",
             profile=profile,
             case=case,
+            **more,
         )
         if line.startswith(b"{") and (found := _NOT_FINITE.search(line)):
             raise PortError(f"the port returned NaN or inf, written as {found[1].decode()}")
@@ -90,11 +121,13 @@ class SubprocessPort(Port):
             raise PortError(_printable(f"the port reported an error: {answer.error}"))
         if answer.outputs is None:
             raise PortError('the reply has none of "outputs", "error" and "not_covered"')
-        return [{name: array.numpy() for name, array in step.items()} for step in answer.outputs]
+        outputs = [{name: x.numpy() for name, x in step.items()} for step in answer.outputs]
+        return outputs, answer.saved
 
     def _greet(self) -> Capabilities:
         try:
-            line = self._exchange(1, 1, request="capabilities")  # The reply picks the version.
+            # The reply picks the version.
+            line = self._exchange(1, 1, REPLY_LIMIT, request="capabilities")
             if (version := self._envelope(line).protocol) is None:
                 raise PortError(_stray(line, 'it has no "protocol"'))
             if version not in PROTOCOL_VERSIONS:
@@ -102,7 +135,7 @@ class SubprocessPort(Port):
             claims = _decode(line, _Greeting, strict=False).capabilities
         except PortError as error:
             raise self._stop(str(error)) from None
-        self._claims = msgspec.structs.replace(
+        self._claims = replace(
             claims,
             protocol=version,
             name=_printable(claims.name, 80),
@@ -110,13 +143,15 @@ class SubprocessPort(Port):
         )
         return self._claims
 
-    def _exchange(self, protocol: int, patience: float, **request: Any) -> bytes:
+    def _exchange(self, protocol: int, patience: float, limit: int, **request: Any) -> bytes:
         if self._fatal:
             raise PortStopped(self._fatal)
         self._process = self._process or LineProcess(self.command)
         try:
             return self._process.exchange(
-                msgspec.json.encode({"protocol": protocol} | request), self.timeout * patience
+                msgspec.json.encode({"protocol": protocol} | request),
+                self.timeout * patience,
+                limit,
             )
         except ProcessError as error:
             self.close()
@@ -139,6 +174,19 @@ class SubprocessPort(Port):
         self.close()
         self._fatal = _printable(cause)
         return PortStopped(self._fatal)
+
+
+def _leg(case: Case, start: int, end: int, params: dict[str, Floats]) -> Case:
+    """The steps after `start`, up to `end`. It does not say how many came before."""
+    schedule = {name: values[start:end] for name, values in case.schedule.items()}
+    whole = replace(case, resume_after=[], schedule=schedule)
+    if case.param is not None:
+        return replace(whole, param=Array.of(params["update"]), gradients=case.gradients[start:end])
+    parameters = [
+        replace(each, param=Array.of(params[each.name]), gradients=each.gradients[start:end])
+        for each in case.parameters
+    ]
+    return replace(whole, parameters=parameters)
 
 
 def _patience(case: Case) -> float:

@@ -1,5 +1,6 @@
 """Make a port of any Python optimizer, for the trajectory tier."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import msgspec
 import numpy as np
 
 from shampoo_ref.conformance.model import (
-    FEATURES,
+    DEFAULT_FEATURES,
     PARAM_DTYPE,
     Case,
     Floats,
@@ -16,7 +17,7 @@ from shampoo_ref.conformance.model import (
     Profile,
 )
 from shampoo_ref.conformance.port import Capabilities, NotCovered, Port
-from shampoo_ref.conformance.ports.driving import Stepper, drive
+from shampoo_ref.conformance.ports.driving import Run, drive
 
 
 class _Wrapper(Port):
@@ -51,17 +52,22 @@ class NumPyPort(_Wrapper):
 class TorchPort(_Wrapper):
     """Wraps `build(params, case)`, which returns a `torch.optim.Optimizer`.
 
-    In protocol 2, a schedule writes into its groups, as Torch's own schedulers do.
+    In protocol 2, a schedule writes into its groups, as Torch's own schedulers do. It
+    resumes through `state_dict` and `load_state_dict`.
     """
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
         return drive(case, profile, self._start)
 
-    def _start(self, params: dict[str, Floats], case: Case) -> Stepper:
+    def _start(self, params: dict[str, Floats], case: Case) -> Run:
         import torch
 
+        def tensor(array: Floats) -> torch.Tensor:
+            found = torch.from_numpy(array)
+            return found.to(getattr(torch, case.param_dtype)) if case.param_dtype else found
+
         moved = _watch(params)
-        tensors = {name: torch.nn.Parameter(torch.from_numpy(x)) for name, x in params.items()}
+        tensors = {name: torch.nn.Parameter(tensor(x)) for name, x in params.items()}
         optimizer = self.function(list(tensors.values()), case)
 
         def step(
@@ -70,21 +76,25 @@ class TorchPort(_Wrapper):
             for group in optimizer.param_groups:
                 group.update(_in_torch(scheduled, group))
             for name, grad in grads.items():
-                tensors[name].grad = None if grad is None else torch.from_numpy(grad)
+                tensors[name].grad = None if grad is None else tensor(grad)
             optimizer.step()
-            return moved({name: tensor.detach().numpy() for name, tensor in tensors.items()})
+            return moved({name: x.detach().double().numpy() for name, x in tensors.items()})
 
-        return step
+        def save() -> Any:
+            return copy.deepcopy(optimizer.state_dict())
+
+        return Run(step, save, lambda saved: optimizer.load_state_dict(saved))
 
 
 class OptaxPort(_Wrapper):
     """Wraps `build(case)`, which returns an `optax.GradientTransformation`. It runs under `jit`.
 
     In protocol 2, a schedule builds it anew for each step, as `optax.inject_hyperparams` does.
+    It resumes as Orbax and Flax do: the state's arrays are put into the structure of a new one.
     """
 
     def __init__(self, function: Callable[..., Any], **claims: Any) -> None:
-        features = [feature for feature in FEATURES if feature != "missing_gradients"]
+        features = [feature for feature in DEFAULT_FEATURES if feature != "missing_gradients"]
         super().__init__(function, **{"features": features} | claims)
 
     def answer(self, case: Case, profile: Profile) -> Outputs:
@@ -93,11 +103,14 @@ class OptaxPort(_Wrapper):
         with jax.enable_x64(PARAM_DTYPE[profile] == "float64"):
             return drive(case, profile, self._start)
 
-    def _start(self, given: dict[str, Floats], case: Case) -> Stepper:
+    def _start(self, given: dict[str, Floats], case: Case) -> Run:
         import jax
         import optax
 
-        moved, params = _watch(given), list(map(jax.numpy.asarray, given.values()))
+        def tensors(arrays: dict[str, Any]) -> list[jax.Array]:
+            return [jax.numpy.asarray(x, case.param_dtype) for x in arrays.values()]
+
+        moved, params = _watch(given), tensors(given)
         transformation = self.function(case)
         state, unscheduled = transformation.init(params), jax.jit(transformation.update)
 
@@ -107,11 +120,15 @@ class OptaxPort(_Wrapper):
             nonlocal params, state
             now = msgspec.structs.replace(case, options=case.options | scheduled)
             update = jax.jit(self.function(now).update) if scheduled else unscheduled
-            updates, state = update(list(grads.values()), state, params)
+            updates, state = update(tensors(grads), state, params)
             params = optax.apply_updates(params, updates)
             return moved(dict(zip(given, params, strict=True)))
 
-        return step
+        def load(arrays: list[Any]) -> None:
+            nonlocal state
+            state = jax.tree.unflatten(jax.tree.structure(state), arrays)
+
+        return Run(step, lambda: jax.device_get(jax.tree.leaves(state)), load)
 
 
 def _in_torch(scheduled: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shampoo_ref.conformance.checking.results import PortReport, Report, Result, Verdict
+from shampoo_ref.conformance.checking.results import PortReport, Result, Verdict
 from shampoo_ref.conformance.model import ALL_PROFILES
 
 _STYLES = {"passed": "green", "failed": "bold red", "not run": "yellow"}
@@ -18,16 +18,35 @@ _REASONS_SHOWN = 6
 _MANY = 9  # Algorithms and primitives.
 
 
-def show(report: Report, console: Console) -> None:
-    console.print(_table(report.ports))
+def show(ports: Sequence[PortReport], console: Console) -> None:
+    console.print(_table(ports))
     console.line()
-    for port in report.ports:
-        title = _text(f"{port.name} {port.version}".strip() + ": ", "bold")
-        verdict = _text(port.verdict, _STYLES[port.verdict])
-        console.print(Text.assemble(title, verdict, _tally(port)))
-        for note in _notes(port):
-            # Unbroken, so that a log can be searched. The terminal wraps long lines.
-            console.print(_text(textwrap.indent(note, "  ")), soft_wrap=True)
+    for port in ports:
+        _show_verdict(f"{port.name} {port.version}".strip(), port, console)
+
+
+def show_fresh(port: PortReport, shown: PortReport, console: Console) -> None:
+    """Only what was added to a report that has been shown."""
+    fresh = PortReport(
+        name=port.name,
+        verdict=port.verdict,
+        message=port.message,
+        results=port.results[len(shown.results) :],
+        diagnoses=port.diagnoses,
+        reach=None if port.reach == shown.reach else port.reach,
+    )
+    if fresh.results or fresh.message:
+        _show_verdict(f"{port.name}, on fresh cases", fresh, console)
+    else:
+        console.print(_text(f"{port.name}: no fresh case fitted in the time"))
+
+
+def _show_verdict(title: str, port: PortReport, console: Console) -> None:
+    verdict = _text(port.verdict, _STYLES[port.verdict])
+    console.print(Text.assemble(_text(f"{title}: ", "bold"), verdict, _tally(port)))
+    for note in _notes(port):
+        # Unbroken, so that a log can be searched. The terminal wraps long lines.
+        console.print(_text(textwrap.indent(note, "  ")), soft_wrap=True)
 
 
 def _table(ports: Sequence[PortReport]) -> Table:
@@ -66,6 +85,8 @@ def _tally(port: PortReport) -> str:
 
 
 def _notes(port: PortReport) -> Iterator[str]:
+    if port.reach:
+        yield f"Reach: {port.reach}"
     if port.message:
         yield port.message
     for found in port.diagnoses:
@@ -86,6 +107,8 @@ def _notes(port: PortReport) -> Iterator[str]:
             yield f"Tested in {each.algorithm}: {', '.join(each.options)}"
     if port.untested:
         yield "Claimed, but untested: " + "; ".join(port.untested)
+    if port.unclaimed:
+        yield "Features that it does not claim: " + ", ".join(port.unclaimed)
     reasons = Counter(r.message for r in port.of_its_algorithms() if r.verdict == "not covered")
     if reasons:
         common = [f"{reason} ({count})" for reason, count in reasons.most_common(_REASONS_SHOWN)]

@@ -2,10 +2,11 @@
 
 import functools
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
-from shampoo_ref.conformance.model import Vector, VectorFile
+from shampoo_ref.conformance.model import DEFAULT_FEATURES, Vector, VectorFile
 
 FOLDER = Path(__file__).parent
 SIZE_LIMIT = 256 * 2**20
@@ -53,6 +54,9 @@ def _fault(vector: Vector) -> str | None:
         return "lacks its expected arrays"
     if vector.case.tier != "primitive" and not vector.case.tracks():
         return "has no parameter"
+    resumes = vector.case.resume_after
+    if resumes != sorted(set(resumes) & set(range(1, len(vector.expected)))):
+        return "needs rising steps in resume_after, each before the last step"
     for track in vector.case.tracks():
         if len(track.gradients) != len(vector.expected):
             return f"has {len(track.gradients)} gradients for {len(vector.expected)} expected steps"
@@ -66,6 +70,15 @@ def _fault(vector: Vector) -> str | None:
 def load_vectors(*families: str) -> list[Vector]:
     """These families' vectors, or all."""
     return [vector for name in families or stored_families() for vector in load_file(name).vectors]
+
+
+def needs_named_feature(vector: Vector) -> bool:
+    return not set(vector.case.features()) <= set(DEFAULT_FEATURES)
+
+
+def file_of(family: str, vectors: list[Vector], least_version: Literal[2, 3]) -> VectorFile:
+    version: Literal[2, 3, 4] = 4 if any(map(needs_named_feature, vectors)) else least_version
+    return VectorFile(version=version, family=family, credit="", vectors=vectors)
 
 
 def encode(file: VectorFile) -> bytes:

@@ -168,7 +168,7 @@ def test_each_layer_gets_its_own_state_back(form, kind, is_old, tmp_path):
     if keeps_lists or not (is_old or kind == "fields"):
         assert_own_momentum(TX.restore(read["state"], read["params"]), read["params"])
     elif not (is_old and kind == "fields"):  # Nothing tells that file from one of a dict.
-        with pytest.raises(sr.CheckpointError, match="in which order|another order"):
+        with pytest.raises(sr.CheckpointError, match=r"in which order|another order"):
             TX.restore(read["state"], read["params"])
 
 

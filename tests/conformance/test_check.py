@@ -100,7 +100,7 @@ def test_a_stopped_port_is_asked_no_more():
 def test_a_ports_text_stays_text_in_the_terminal():
     port = check_port(raising(ValueError("[/bold] \x1b[2J :smile:")), TALL)
     console = Console(file=io.StringIO(), width=200)
-    terminal.show(Report(shampoo_ref="0", passed=False, ports=[port]), console)
+    terminal.show([port], console)
     assert r"[/bold] \x1b[2J :smile:" in console.file.getvalue()
 
 

@@ -11,8 +11,7 @@ from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.cli import main
 from shampoo_ref.conformance.family import family_names, load_family
 from shampoo_ref.conformance.generation import recipes as stored
-from shampoo_ref.conformance.generation.design import recipes
-from shampoo_ref.conformance.generation.suite import EVERYTHING, entries, generated
+from shampoo_ref.conformance.generation.suite import EVERYTHING, entries, generated, recipes
 from shampoo_ref.conformance.oracle.float64 import Float64Oracle, can_run
 from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import shampoo_ref
 from shampoo_ref.conformance.checking.results import PortReport, Report
 from shampoo_ref.conformance.cli.arguments import add_like, load_optimizer
-from shampoo_ref.conformance.model import ALL_PROFILES, Vector, VectorFile
+from shampoo_ref.conformance.model import ALL_PROFILES, Vector
 from shampoo_ref.conformance.port import Port, PortError, Unavailable
 from shampoo_ref.conformance.ports import backends, peers
 from shampoo_ref.conformance.ports.peers.field import LIBRARIES
@@ -35,6 +35,31 @@ class Target(NamedTuple):
     name: str
     opener: contextlib.AbstractContextManager[Port]
     like: str | None = None
+
+
+class _Printer:
+    """A port's usual results are printed before its fresh cases are drawn."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        from rich.console import Console
+
+        file = sys.stderr if arguments.json == "-" else sys.stdout
+        self.console = Console(file=file, width=None if file.isatty() else 120)
+        self.shown: dict[str, PortReport] = {}
+
+    def show_first(self, port: PortReport) -> None:
+        from shampoo_ref.conformance.reports import terminal
+
+        self.shown[port.name] = port
+        terminal.show([port], self.console)
+
+    def show_rest(self, ports: Sequence[PortReport]) -> None:
+        from shampoo_ref.conformance.reports import terminal
+
+        if unshown := [port for port in ports if port.name not in self.shown]:
+            terminal.show(unshown, self.console)
+        for port in (port for port in ports if port.name in self.shown):
+            terminal.show_fresh(port, self.shown[port.name], self.console)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +86,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--world-size", type=int, metavar="N", help="Torch, sharded over N processes")
 
     how = parser.add_argument_group("how")
+    how.add_argument(
+        "--thorough",
+        action="store_true",
+        help="add real sizes, runs of thousands of steps and hundreds of parameters",
+    )
     how.add_argument("--device", help="the backends' device, such as cuda or cuda:1")
     how.add_argument("--solver", choices=backends.SOLVERS, help="the backends' root solver")
     how.add_argument("--profile", action="append", choices=ALL_PROFILES, help="only this profile")
@@ -105,14 +135,15 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         arguments.refuse(str(error))
     # A peer may print, and standard output is the report's.
+    printer = _Printer(arguments)
     with contextlib.redirect_stdout(sys.stderr):
-        ports = [_check(target, vectors, arguments) for target in targets]
+        ports = [_check(target, vectors, arguments, printer) for target in targets]
     verdicts = {port.verdict for port in ports}
     if not _names_a_target(arguments):
         verdicts.discard("not run")
     report = Report(shampoo_ref=shampoo_ref.__version__, passed=verdicts == {"passed"}, ports=ports)
     try:
-        _write(report, arguments)
+        _write(report, arguments, printer)
     except OSError as error:
         print(f"Cannot write the report: {error}", file=sys.stderr)
         return 2
@@ -133,6 +164,10 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
         raise ValueError("--optimizer keeps its own settings, so it needs --like")
     if arguments.like and (arguments.seed is not None or arguments.budget is not None):
         raise ValueError("--seed and --budget draw cases of the specification, and not of --like")
+    if arguments.thorough and (arguments.like or arguments.vectors):
+        raise ValueError(
+            "--thorough adds generated cases, so it cannot go with --like or --vectors"
+        )
     has_backends = arguments.backend or not _names_a_target(arguments)
     if (arguments.device or arguments.solver) and not has_backends:
         raise ValueError("--device and --solver apply only to --backend")
@@ -160,7 +195,7 @@ def _like(source: str) -> list[Vector]:
 
 def _check_patterns(patterns: list[str], vectors: list[Vector] | None) -> None:
     """Which cases are generated depends on the port, so a pattern for those is let through."""
-    from shampoo_ref.conformance.generation.design import KINDS
+    from shampoo_ref.conformance.generation.suite import KINDS
     from shampoo_ref.conformance.vectors import load_vectors
 
     ids = [vector.case.id for vector in vectors or load_vectors()]
@@ -228,7 +263,7 @@ def _sharded(world_size: int) -> Iterator[Port]:
 
 
 def _check(
-    target: Target, vectors: list[Vector] | None, arguments: argparse.Namespace
+    target: Target, vectors: list[Vector] | None, arguments: argparse.Namespace, printer: _Printer
 ) -> PortReport:
     from rich.console import Console
     from rich.markup import escape
@@ -250,7 +285,8 @@ def _check(
     draws = arguments.seed is not None or arguments.budget is not None
     chosen: dict[str, Any] = {
         "patterns": arguments.case or ["*"],
-        "more": functools.partial(_draw, arguments) if draws and not like else None,
+        "thorough": arguments.thorough,
+        "more": functools.partial(_draw, arguments, printer) if draws and not like else None,
     }
     try:
         with opener as port:
@@ -277,11 +313,14 @@ def _in_a_log[T](jobs: Sequence[T]) -> Iterator[T]:
         yield job
 
 
-def _draw(arguments: argparse.Namespace, port: Port) -> list[Any]:
+def _draw(
+    arguments: argparse.Namespace, printer: _Printer, port: Port, so_far: PortReport
+) -> list[Any]:
     """Fresh cases. A failure is saved in the current folder."""
     from shampoo_ref.conformance.checking.fuzzing import fuzz
-    from shampoo_ref.conformance.vectors import encode
+    from shampoo_ref.conformance.vectors import encode, file_of
 
+    printer.show_first(so_far)
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     seconds = 60 if arguments.budget is None else arguments.budget
     print(f"Drawing cases from seed {seed} for {seconds:g} s", file=sys.stderr, flush=True)
@@ -289,7 +328,7 @@ def _draw(arguments: argparse.Namespace, port: Port) -> list[Any]:
     for trial in trials:
         if trial.result.verdict == "failed":
             path = Path(f"failure-{trial.result.id.rpartition('/')[2]}.json")
-            file = VectorFile(version=3, family="fresh", credit="", vectors=[trial.vector])
+            file = file_of("fresh", [trial.vector], 3)
             try:
                 path.write_bytes(encode(file))
                 print(f"Saved the smallest failure. Run it with --vectors {path}", file=sys.stderr)
@@ -298,16 +337,15 @@ def _draw(arguments: argparse.Namespace, port: Port) -> list[Any]:
     return trials
 
 
-def _write(report: Report, arguments: argparse.Namespace) -> None:
+def _write(report: Report, arguments: argparse.Namespace, printer: _Printer) -> None:
     import msgspec
-    from rich.console import Console
 
-    from shampoo_ref.conformance.reports import html_report, terminal
+    from shampoo_ref.conformance.reports import html_report
 
     if arguments.json == "-":
         sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
     else:
-        terminal.show(report, Console(width=None if sys.stdout.isatty() else 120))
+        printer.show_rest(report.ports)
         if arguments.json:
             Path(arguments.json).write_bytes(msgspec.json.encode(report) + b"\n")
     if arguments.html:

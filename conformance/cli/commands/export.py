@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Literal
 
 from shampoo_ref.conformance.cli.arguments import add_like
-from shampoo_ref.conformance.model import Vector, VectorFile
+from shampoo_ref.conformance.model import Vector
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist")
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
-        "--generated", action="store_true", help="also write generated.json, of about 100 MB"
+        "--generated", action="store_true", help="also write generated.json and features.json"
     )
     add_like(what, "write only like.json, with the cases of")
 
@@ -38,7 +38,10 @@ def run(arguments: argparse.Namespace) -> int:
             written = shutil.copyfile(vectors.path_of(family), folder / f"{family}.json")
             print(f"{written}: {len(vectors.load_vectors(family))} vectors")
         if arguments.generated:
-            _write(folder, "generated", 2, list(generated(EVERYTHING)))
+            made = list(generated(EVERYTHING))
+            needs = vectors.needs_named_feature
+            _write(folder, "generated", 2, [vector for vector in made if not needs(vector)])
+            _write(folder, "features", 2, list(filter(needs, made)))
         (folder / "schema.json").write_bytes(vectors.schema())
     except (OSError, ValueError) as error:
         print(f"Cannot export to {folder}: {error}", file=sys.stderr)
@@ -48,8 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write(folder: Path, family: str, version: Literal[2, 3], made: list[Vector]) -> None:
-    from shampoo_ref.conformance.vectors import encode
+    from shampoo_ref.conformance.vectors import encode, file_of
 
     path = folder / f"{family}.json"
-    path.write_bytes(encode(VectorFile(version=version, family=family, credit="", vectors=made)))
+    path.write_bytes(encode(file_of(family, made, version)))
     print(f"{path}: {len(made)} vectors")

@@ -5,6 +5,8 @@ This is for work on shampoo-ref itself: it rewrites files in the package, and ne
 
 import argparse
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,29 +49,31 @@ def _regenerate(name: str) -> None:
 
 
 def _refit() -> None:
-    """Store the tolerances of the large and long cases, for ports with every option or few."""
+    """Store the tolerances of every case of a full port, and the slow ones of some others."""
+    import itertools
+    from concurrent.futures import ProcessPoolExecutor
+
     import msgspec
     from rich.progress import track
 
-    from shampoo_ref.conformance.generation.design import recipes
     from shampoo_ref.conformance.generation.levels import ALWAYS_GIVEN
     from shampoo_ref.conformance.generation.recipes import FITS, fit
-    from shampoo_ref.conformance.generation.suite import EVERYTHING
+    from shampoo_ref.conformance.generation.suite import EVERYTHING, recipes
+    from shampoo_ref.conformance.model import PROFILES
 
+    def claiming(options: list[str] | None, profiles: Sequence[str]) -> Any:
+        algorithms = dict.fromkeys(EVERYTHING.algorithms, options)
+        return msgspec.structs.replace(EVERYTHING, algorithms=algorithms, profiles=list(profiles))
+
+    chosen = {recipe.id: recipe for recipe in recipes(claiming(None, PROFILES))}
     lists = [None, [*ALWAYS_GIVEN], [*ALWAYS_GIVEN, "weight_decay"]]
-    costly = {
-        recipe.id: recipe
-        for options in lists
-        for profiles in (["float64", "float32"], ["float64"], ["float32"])
-        for recipe in recipes(
-            msgspec.structs.replace(
-                EVERYTHING,
-                algorithms=dict.fromkeys(EVERYTHING.algorithms, options),
-                profiles=profiles,
-            )
-        )
-        if recipe.kind in ("large", "long")
-    }
-    fits = {name: fit(costly[name], EVERYTHING) for name in track(sorted(costly), transient=True)}
+    for options, profiles in itertools.product(lists, [PROFILES, ["float64"], ["float32"]]):
+        for recipe in recipes(claiming(options, profiles)):
+            if recipe.kind in ("large", "long"):
+                chosen[recipe.id] = recipe
+    names = sorted(chosen)
+    with ProcessPoolExecutor() as pool:
+        found = pool.map(fit, [chosen[name] for name in names])
+        fits = dict(zip(names, track(found, total=len(names), transient=True), strict=True))
     FITS.write_bytes(msgspec.json.encode(fits).replace(b',"', b',\n"') + b"\n")
     print(f"{FITS}: {len(fits)} tolerances")

@@ -76,3 +76,34 @@ class MuonTransposedScale(PlainRelatives):
 
     def gain(self, m: int, n: int) -> float:
         return super().gain(n, m)
+
+
+class MuonScaleAfterTranspose(PlainRelatives):
+    """Muon's scale taken from the shape after a tall matrix was transposed; expected the
+    parameter's own m and n."""
+
+    def gain(self, m: int, n: int) -> float:
+        return super().gain(min(m, n), max(m, n))
+
+
+class MuonScaleByAspect(PlainRelatives):
+    """Muon's scale taken from the longer side over the shorter, as if every matrix were tall;
+    expected the parameter's own m and n."""
+
+    def gain(self, m: int, n: int) -> float:
+        return super().gain(max(m, n), min(m, n))
+
+
+class MuonNotTransposedBack(PlainRelatives):
+    """a tall matrix that Muon transposes for its iteration, and then only reshapes; expected it
+    transposed back."""
+
+    def iterate_tall(self, x: Floats, steps: list[list[float]]) -> Floats:
+        return self.iterate(x.T, steps).reshape(x.shape)
+
+
+class MuonReshapesToWide(PlainRelatives):
+    """a tall matrix that Muon makes wide by a reshape; expected a transpose."""
+
+    def iterate_tall(self, x: Floats, steps: list[list[float]]) -> Floats:
+        return self.iterate(x.reshape(x.shape[::-1]), steps).reshape(x.shape)

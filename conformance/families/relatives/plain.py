@@ -218,8 +218,7 @@ class PlainRelatives(PlainPort):
         else:
             given = self.options.get("coefficients", QUINTIC)
             steps = given if isinstance(given[0], list) else [given] * iterations
-            is_tall = len(x) > x.shape[1]
-            x = self.iterate(x.T, steps).T if is_tall else self.iterate(x, steps)
+            x = self.iterate_tall(x, steps) if len(x) > x.shape[1] else self.iterate(x, steps)
         lengths = [self.length(grad, axis) for axis in range(grad.ndim)]
         rows = lengths[0] if grad.ndim > 1 else 1
         return self.gain(rows, math.prod(lengths) // rows) * x.reshape(grad.shape)
@@ -237,10 +236,14 @@ class PlainRelatives(PlainPort):
     def is_signal(self, singular_values: Floats) -> Floats:
         return singular_values**2 > self.floor * self.norm(singular_values) ** 2
 
+    def iterate_tall(self, x: Floats, steps: list[list[float]]) -> Floats:
+        """The transpose has the smaller Gram matrix."""
+        return self.iterate(x.T, steps).T
+
     def iterate(self, x: Floats, steps: list[list[float]]) -> Floats:
         for a, b, c in steps:
-            gram = x @ x.T
-            x = a * x + (b * gram + c * gram @ gram) @ x
+            gram = self.gram(x)
+            x = a * x + self.matmul(b * gram + c * self.matmul(gram, gram), x)
         return x
 
     def gain(self, m: int, n: int) -> float:

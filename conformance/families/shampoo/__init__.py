@@ -5,11 +5,12 @@ from shampoo_ref.conformance.families.shampoo.cases import cases
 from shampoo_ref.conformance.families.shampoo.oracle import oracle
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.family import Family, ports_in
+from shampoo_ref.conformance.mistakes import shared_mistakes
 
 FAMILY = Family(
     cases=cases,
     oracle=oracle,
     plain=PlainShampoo,
-    mistakes=ports_in(mistakes, option_mistakes),
+    mistakes=ports_in(mistakes, option_mistakes) + shared_mistakes(PlainShampoo),
     credit=digits.CREDIT,
 )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
-from shampoo_ref.conformance.model import Floats, Profile
+from shampoo_ref.conformance.model import Floats
 from shampoo_ref.conformance.ports.plain import Shape
 
 # Exponents and sides
@@ -255,35 +255,3 @@ class LowRankCutoff(PlainShampoo):
 
     def cutoff(self, factor: Floats) -> float:
         return 4 * self.u * self.norm(factor)
-
-
-# Protocol 2
-
-
-class ScheduleIgnored(PlainShampoo):
-    """options read once, when the optimizer is built; expected each step's value."""
-
-    wrong_in = ("float64",)
-
-    def follow(self, scheduled: dict[str, Any]) -> None:
-        pass
-
-
-# Precision
-
-
-class TF32Products(PlainShampoo):
-    """products rounded to about 10 bits, as in TF32 or float16; expected full precision."""
-
-    def matmul(self, left: Floats, right: Floats) -> Floats:
-        parts = map(np.frexp, (left, right))
-        return super().matmul(*(np.ldexp(np.round(m * 2048) / 2048, e) for m, e in parts))
-
-
-class Float32State(PlainShampoo):
-    """float32 arithmetic; expected float64 state in this profile."""
-
-    wrong_in = ("float64",)
-
-    def state_dtype(self, profile: Profile) -> np.dtype[Any]:
-        return np.dtype(np.float32)

@@ -194,7 +194,7 @@ class NoEarlyRefreshes(PlainShampoo):
     """refreshes on step 1 and on multiples of F; expected each of steps 1 to F too."""
 
     def refreshes(self) -> bool:
-        is_early = 1 < self.k < self.options.get("refresh_every", 1)
+        is_early = 1 < self.k < self.interval(1)
         return super().refreshes() and not is_early
 
 
@@ -202,7 +202,7 @@ class RefreshCountsFromZero(PlainShampoo):
     """refreshes on steps F+1, 2F+1, …; expected multiples of F, with k counted from 1."""
 
     def refreshes(self) -> bool:
-        every = self.options.get("refresh_every", 1)
+        every = self.interval(self.k)
         if self.k <= every or "start_step" in self.options:
             return super().refreshes()
         return bool((self.k - 1) % every == 0)
@@ -246,7 +246,7 @@ class RefreshCountsFromStart(PlainShampoo):
 
     def refreshes(self) -> bool:
         if start := self.options.get("start_step"):
-            return self.has_started() and (self.k - start) % self.options["refresh_every"] == 0
+            return self.has_started() and (self.k - start) % self.interval(self.k) == 0
         return super().refreshes()
 
 

@@ -3,12 +3,14 @@
 import functools
 import importlib
 import os
+import zlib
 
 from shampoo_ref.conformance.model import Case, Outputs, Profile
 from shampoo_ref.conformance.port import Capabilities, Port, Unavailable
 
 NAMES = ("numpy", "torch", "jax", "cupy")
 SOLVERS = ("auto", "eigh", "newton_schulz")
+_ONE_IN = 48
 
 
 def open_backend(name: str, device: str | None = None, solver: str | None = None) -> Port:
@@ -19,6 +21,12 @@ def open_backend(name: str, device: str | None = None, solver: str | None = None
     if name not in (*NAMES, "strict"):
         raise ValueError(f"the backend must be one of {', '.join(NAMES)}; got {name!r}")
     return _Backend(name, device, solver)
+
+
+def compiles_as_users_do(case: Case) -> bool:
+    """Whether the case is in JAX's sample. Compiling every case in that way would take too long."""
+    is_sampled = zlib.crc32(case.id.encode()) % _ONE_IN == 0
+    return is_sampled and case.tier == "trajectory" and not case.schedule
 
 
 class _Backend(Port):

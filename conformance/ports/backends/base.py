@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from shampoo_ref.conformance.model import (
     Profile,
 )
 from shampoo_ref.conformance.port import Capabilities, Port
-from shampoo_ref.conformance.ports.driving import Stepper, drive
+from shampoo_ref.conformance.ports.driving import Run, Stepper, drive
 from shampoo_ref.linalg import factors, solver_choice
 
 PRIMITIVES = ("gram_update", "inverse_root", "mode_product")
@@ -35,21 +35,13 @@ METHODS: dict[str, type[methods.Method]] = {
 }
 
 
-class Run(NamedTuple):
-    """An optimizer at work on some parameters."""
-
-    step: Stepper
-    checkpoint: Callable[[], Checkpoint]
-    restore: Callable[[Checkpoint], None]
-
-
 class BackendPort(Port):
     """The constructor raises `Unavailable` for a device that the backend cannot use."""
 
     name: ClassVar[str]
     version: ClassVar[str]
     backend: ClassVar[Backend]
-    features: ClassVar[tuple[Feature, ...]] = FEATURES
+    lacks: ClassVar[tuple[Feature, ...]] = ()
 
     def __init__(self, device: str | None = None, solver: str | None = None) -> None:
         self.device = self.find_device(device)
@@ -62,7 +54,7 @@ class BackendPort(Port):
             profiles=list(PROFILES),
             rules=list(RULES),
             protocol=2,
-            features=list(self.features),
+            features=[feature for feature in FEATURES if feature not in self.lacks],
         )
 
     @abc.abstractmethod
@@ -70,8 +62,13 @@ class BackendPort(Port):
 
     @abc.abstractmethod
     def start(
-        self, method: type[methods.Method], params: dict[str, Floats], options: dict[str, Any]
-    ) -> Run: ...
+        self,
+        method: type[methods.Method],
+        params: dict[str, Floats],
+        options: dict[str, Any],
+        case: Case,
+    ) -> Run:
+        """The run saves and loads a `Checkpoint`."""
 
     def scope(self, profile: Profile) -> contextlib.AbstractContextManager[Any]:
         """The context of a whole case."""
@@ -80,6 +77,9 @@ class BackendPort(Port):
     def tensor(self, array: Floats) -> Any:
         """A parameter or a gradient."""
         return self.backend.move(array, self.device)
+
+    def narrow(self, tensor: Any, dtype: str) -> Any:
+        return tensor.astype(dtype)
 
     def numpy(self, tensor: Any) -> Floats:
         return np.asarray(self.backend.to_numpy(tensor))
@@ -97,21 +97,21 @@ class BackendPort(Port):
         method, dtype, runs = METHODS[case.algorithm], STATE_DTYPE[profile], []
         solver = self.solver if "solver" in method.declarations() else {}
 
-        def start(params: dict[str, Floats], case: Case) -> Stepper:
+        def start(params: dict[str, Floats], case: Case) -> Run:
             options = case.options | {"state_dtype": dtype} | solver
             if method is methods.Muon:  # Ours folds a tensor only when it is told to.
                 options.setdefault("merge", "first")
-            runs.append(run := self.start(method, params, options))
+            runs.append(run := self.start(method, params, options, case))
             if case.state:
-                ((name, fresh),) = run.checkpoint().parameters.items()
+                ((name, fresh),) = run.save().parameters.items()
                 state = {entry: array.numpy(dtype)[None] for entry, array in case.state.items()}
                 given = fresh._replace(steps=case.steps_taken, regions=(state,))
-                run.restore(Checkpoint({name: given}))
-            return run.step
+                run.load(Checkpoint({name: given}))
+            return run
 
         outputs = drive(case, profile, start)
         if case.tier == "step":
-            (saved,) = runs[0].checkpoint().parameters.values()
+            (saved,) = runs[0].save().parameters.values()
             outputs[0] |= {entry: blocks[0] for entry, blocks in saved.regions[0].items()}
         return outputs
 
@@ -139,11 +139,15 @@ class BackendPort(Port):
     def mode_product(self, tensor: Any, matrix: Any, axis: int) -> Any:
         return factors.mode_product(self.backend, tensor, matrix, axis)
 
-    def tensors(self, arrays: Mapping[str, Floats | None]) -> dict[str, Any]:
-        return {name: None if x is None else self.tensor(x) for name, x in arrays.items()}
+    def tensors(self, arrays: Mapping[str, Floats | None], case: Case) -> dict[str, Any]:
+        """In the dtype that the case has for its parameters."""
+        found = {name: None if x is None else self.tensor(x) for name, x in arrays.items()}
+        if dtype := case.param_dtype:
+            return {name: None if x is None else self.narrow(x, dtype) for name, x in found.items()}
+        return found
 
     def watch(
-        self, params: dict[str, Any], move: Callable[[Any, dict[str, Option]], Any]
+        self, params: dict[str, Any], move: Callable[[Any, dict[str, Option]], Any], case: Case
     ) -> Stepper:
         """A `Run.step`, from a function that takes gradients and options, and changes `params`."""
 
@@ -151,7 +155,7 @@ class BackendPort(Port):
             grads: dict[str, Floats | None], scheduled: dict[str, Option]
         ) -> dict[str, Floats]:
             before = {name: self.numpy(param).astype(np.float64) for name, param in params.items()}
-            move(self.tensors(grads), scheduled)
+            move(self.tensors(grads, case), scheduled)
             return {name: np.asarray(self.numpy(params[name]) - before[name]) for name in params}
 
         return step

@@ -1,19 +1,23 @@
 """The JAX adapter as a port. x64 is on for float64 parameters, and otherwise off."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from shampoo_ref.adapters import jax as adapter
 from shampoo_ref.adapters.jax.backend import JaxBackend
-from shampoo_ref.conformance.model import PARAM_DTYPE, Floats, Profile
+from shampoo_ref.conformance.model import PARAM_DTYPE, Case, Floats, Profile
 from shampoo_ref.conformance.port import Unavailable
-from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
+from shampoo_ref.conformance.ports.backends import compiles_as_users_do
+from shampoo_ref.conformance.ports.backends.base import BackendPort
 from shampoo_ref.conformance.ports.backends.pure import PureRun
+from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 
 # Each compiled kernel maps memory, and Linux allows a process about 65,000 mappings.
@@ -23,7 +27,7 @@ _runs = itertools.count(1)
 
 class JaxPort(BackendPort):
     name, version, backend = "jax", jax.__version__, JaxBackend()
-    features = ("several_parameters", "own_options", "schedules")  # None is a tree's structure.
+    lacks = ("missing_gradients",)  # None is a tree's structure.
 
     def find_device(self, name: str | None) -> Any:
         platform, _, index = (name or "").partition(":")
@@ -45,31 +49,43 @@ class JaxPort(BackendPort):
             return jax.jit(primitive)(**stacks)
 
     def start(
-        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any], case: Case
     ) -> Run:
         if next(_runs) % _RUNS_PER_CACHE == 0:
             jax.clear_caches()
-        unscheduled = self._transformation(method, options)
-        run = PureRun(unscheduled, self.tensors(params))
+        if compiles_as_users_do(case):
+            return self._start_as_users_do(_transformation(method, options), params, case)
+
+        def traced(options: dict[str, Any]) -> Any:
+            return _transformation(method, options | self._traced(method.create(**options)))
+
+        unscheduled = traced(options)
+        run = PureRun(unscheduled, self.tensors(params, case))
 
         def step(grads: dict[str, Any], scheduled: dict[str, Any]) -> dict[str, Floats]:
-            now = self._transformation(method, options | scheduled) if scheduled else unscheduled
-            updates, run.state = now.update(self.tensors(grads), run.state, run.params)
+            now = traced(options | scheduled) if scheduled else unscheduled
+            updates, run.state = now.update(self.tensors(grads, case), run.state, run.params)
             on_host = {name: self.numpy(update) for name, update in updates.items()}
             # Adding on the host saves compiling the sum for every shape.
-            run.params = self.tensors(
-                {n: self.numpy(run.params[n]) + x for n, x in on_host.items()}
-            )
-            return on_host
+            run.params = {n: self.tensor(self.numpy(run.params[n]) + x) for n, x in on_host.items()}
+            return {name: update.astype(float) for name, update in on_host.items()}
 
         return Run(step, run.checkpoint, run.restore)
 
-    def _transformation(self, method: type[Method], options: dict[str, Any]) -> Any:
-        spelled = options | self._traced(method.create(**options))
-        spelled["learning_rate"] = spelled.pop("lr")
-        if "betas" in spelled:
-            spelled["b1"], spelled["b2"] = spelled.pop("betas")
-        return getattr(adapter, method.function_name())(**spelled)
+    def _start_as_users_do(self, transformation: Any, params: dict[str, Floats], case: Case) -> Run:
+        """The options are constants, and one program with donated buffers takes the whole step."""
+        run = PureRun(transformation, self.tensors(params, case))
+
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def train(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = transformation.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
+            moved, run.state = train(run.params, run.state, grads)
+            run.params.update(moved)
+
+        return Run(self.watch(run.params, move, case), run.checkpoint, run.restore)
 
     def _traced(self, method: Method) -> dict[str, Any]:
         """The options that can be arrays, so that cases which differ in them compile once."""
@@ -77,6 +93,14 @@ class JaxPort(BackendPort):
         values = {n: v for n, v in method.values().items() if declarations[n].traceable}
         with jax.enable_x64(True):
             return dict(jax.tree.map(lambda value: self.tensor(np.asarray(value, float)), values))
+
+
+def _transformation(method: type[Method], options: dict[str, Any]) -> Any:
+    spelled = dict(options)
+    spelled["learning_rate"] = spelled.pop("lr", method.declarations()["lr"].default)
+    if "betas" in spelled:
+        spelled["b1"], spelled["b2"] = spelled.pop("betas")
+    return getattr(adapter, method.function_name())(**spelled)
 
 
 PORT = JaxPort

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters import numpy as adapter
-from shampoo_ref.conformance.model import Floats
+from shampoo_ref.conformance.model import Case, Floats
 from shampoo_ref.conformance.port import Unavailable
-from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
+from shampoo_ref.conformance.ports.backends.base import BackendPort
+from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 
 
 class NumPyPort(BackendPort):
     name, version, backend = "numpy", np.__version__, adapter.Shampoo.backend
     classes: ModuleType = adapter
+    lacks = ("bfloat16_parameters",)
 
     def find_device(self, name: str | None) -> Any:
         if name not in (None, "cpu"):
@@ -22,9 +24,9 @@ class NumPyPort(BackendPort):
         return "cpu"
 
     def start(
-        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any], case: Case
     ) -> Run:
-        arrays = self.tensors(params)
+        arrays = self.tensors(params, case)
         optimizer = getattr(self.classes, method.__name__)(arrays, **options)
 
         def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
@@ -32,7 +34,7 @@ class NumPyPort(BackendPort):
                 setattr(optimizer, name, value)
             optimizer.step(grads)
 
-        return Run(self.watch(arrays, move), optimizer.checkpoint, optimizer.restore)
+        return Run(self.watch(arrays, move, case), optimizer.checkpoint, optimizer.restore)
 
 
 PORT = NumPyPort

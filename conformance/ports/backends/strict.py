@@ -6,15 +6,17 @@ import array_api_strict
 
 import shampoo_ref
 from shampoo_ref.backend import Backend
-from shampoo_ref.conformance.model import Floats
+from shampoo_ref.conformance.model import Case, Floats
 from shampoo_ref.conformance.port import Unavailable
-from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
+from shampoo_ref.conformance.ports.backends.base import BackendPort
 from shampoo_ref.conformance.ports.backends.pure import PureRun
+from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 
 
 class StrictPort(BackendPort):
     name, version, backend = "strict", array_api_strict.__version__, Backend(array_api_strict)
+    lacks = ("bfloat16_parameters", "float16_parameters")
 
     def find_device(self, name: str | None) -> Any:
         try:
@@ -23,11 +25,11 @@ class StrictPort(BackendPort):
             raise Unavailable(str(error)) from None
 
     def start(
-        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any], case: Case
     ) -> Run:
         optimizer, arrays = (
             getattr(shampoo_ref, method.function_name())(**options),
-            self.tensors(params),
+            self.tensors(params, case),
         )
         run = PureRun(optimizer, arrays)
 
@@ -36,7 +38,7 @@ class StrictPort(BackendPort):
             new, run.state = stepping.step(arrays, grads, run.state)
             arrays.update(new)
 
-        return Run(self.watch(arrays, move), run.checkpoint, run.restore)
+        return Run(self.watch(arrays, move, case), run.checkpoint, run.restore)
 
 
 PORT = StrictPort

@@ -6,9 +6,10 @@ import torch
 
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.torch.backend import TorchBackend
-from shampoo_ref.conformance.model import Floats
+from shampoo_ref.conformance.model import Case, Floats
 from shampoo_ref.conformance.port import Unavailable
-from shampoo_ref.conformance.ports.backends.base import BackendPort, Run
+from shampoo_ref.conformance.ports.backends.base import BackendPort
+from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 
 
@@ -26,10 +27,16 @@ class TorchPort(BackendPort):
             raise Unavailable(f"Torch cannot use the device {name}: {cause}") from None
         return probe.device
 
+    def narrow(self, tensor: Any, dtype: str) -> Any:
+        return tensor.to(getattr(torch, dtype))
+
+    def numpy(self, tensor: Any) -> Floats:
+        return super().numpy(tensor.double())  # NumPy has no bfloat16.
+
     def start(
-        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any]
+        self, method: type[Method], params: dict[str, Floats], options: dict[str, Any], case: Case
     ) -> Run:
-        tensors = {name: torch.nn.Parameter(self.tensor(param)) for name, param in params.items()}
+        tensors = {name: torch.nn.Parameter(x) for name, x in self.tensors(params, case).items()}
         optimizer = getattr(adapter, method.__name__)(list(tensors.items()), **options)
 
         def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
@@ -38,7 +45,7 @@ class TorchPort(BackendPort):
                 tensors[name].grad = grad
             optimizer.step()
 
-        step = self.watch({name: tensor.detach() for name, tensor in tensors.items()}, move)
+        step = self.watch({name: tensor.detach() for name, tensor in tensors.items()}, move, case)
         return Run(step, optimizer.checkpoint, optimizer.restore)
 
 

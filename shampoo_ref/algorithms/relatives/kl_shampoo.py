@@ -67,6 +67,9 @@ class KLShampoo(AveragedShampoo):
             )
         return entries
 
+    def estimate(self, step: Step, factor: Array) -> Array:
+        return factor
+
     def roots(self, step: Step, state: Entries) -> Entries:
         roots = {}
         for axis, exponent in self.axis_exponents(step.shape).items():
