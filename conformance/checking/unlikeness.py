@@ -34,10 +34,12 @@ def diagnose_unlike(port: Port, trials: Sequence[Trial]) -> list[Diagnosis]:
 
 def _lines(found: Description, matches: bool, wanted: Description) -> Iterator[str]:
     contrasts = list(wording.contrasts(found, wanted))
-    if contrasts:
-        yield "It differs from the description in these ways:"
-        yield from contrasts
     if not matches:
         yield "No description matches it, so it has a difference that is not in the vocabulary."
-    elif not contrasts:
+    if contrasts and matches:
+        yield "It differs from the description in these ways:"
+    elif contrasts:
+        yield "The nearest one differs in these ways, of which some may only imitate that:"
+    elif matches:
         yield "It matches the description on other probes, so look at what these cases share."
+    yield from contrasts

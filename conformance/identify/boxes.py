@@ -100,7 +100,9 @@ class TorchBox(Box):
         tensor = torch.nn.Parameter(torch.from_numpy(param))
         optimizer = self._build([tensor])
         if not callable(getattr(optimizer, "step", None)):
-            raise Unanswered(f"it built a {type(optimizer).__name__}, and no Torch optimizer")
+            is_optax = hasattr(optimizer, "update")
+            hint = ". Give optax's function its arguments, such as learning_rate" * is_optax
+            raise Unanswered(f"it built a {type(optimizer).__name__}, and no Torch optimizer{hint}")
         for gradient in gradients:
             tensor.grad = torch.from_numpy(gradient)
             # Compiling for each probe's shape would take minutes, and changes only the rounding.

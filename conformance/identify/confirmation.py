@@ -62,6 +62,12 @@ class Designer:
         steps = max(LONG_RUN, structure.start + every + 10) if every else LATEST
         side = max(structure.side, 12) if self.is_narrow else structure.side
         yield self.probe((side, side), steps, is_long=True)
+        yield self.dying_down((side + 13, side + 2))
+
+    def dying_down(self, shape: Shape) -> Probe:
+        """A long run on small gradients after large ones, in which every average forgets."""
+        probe = self.probe(shape, LONG_RUN, SCALES[0], is_long=True)
+        return Probe.scattered(shape, probe.support, died_down(probe.grads), probe.start)
 
     def other_shapes(self) -> dict[str, list[Shape]]:
         """Libraries treat these in many ways of their own, so a match may leave them out."""
@@ -136,6 +142,11 @@ class Designer:
             return np.array(piece[:count])
         inner = self.random.choice(piece[1:-1], count - 2, replace=False)
         return np.sort([piece[0], *inner, piece[-1]]).astype(int)
+
+
+def died_down(grads: Floats) -> Floats:
+    """The first few become much larger."""
+    return np.concatenate([2.0**10 * grads[:12], grads[12:]])
 
 
 def param_size(description: Description, scale: float) -> float:

@@ -1,6 +1,7 @@
 """A first guess at each algorithm, from probes that show a few of its settings at a time."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ _STEPS = 14
 _EXACT = 5e-5
 _SCALES = 2.0 ** np.arange(4, -53, -4)
 _FAINTEST = 2.0**-40
+_FADED = 1e-15
 _MUON_SIDE = 32
 _RESTARTS = ((0.97, 0.8), (0.97, 0.99), (0.5, 0.7))
 _NEARLY_A_SUM = 1 - 5e-6
@@ -106,6 +108,9 @@ class Fitter:
             for weak in 2.0 ** -np.arange(3, 14, 2):
                 strengths = [1, weak, 0.8, 2 * weak][:side]
                 yield self.observe(LOUD * diagonal(self.random, steps, strengths)), True
+        if guess["algorithm"] == "kl_shampoo" and self.structure.every < NEVER:
+            for scale in _SCALES[2::2]:
+                yield self._after_fading(guess["beta"], scale), True
         # A solver that adds an ε of its own leaves SOAP's last entry in place, whatever its size.
         last = [np.array([length - 1]) for length in self.shape]
         for scale in _SCALES:
@@ -115,6 +120,16 @@ class Fitter:
             else:
                 seen = self.observe(scale * diagonal(self.random, steps, [1, 0.3, 0.1, 0.6][:side]))
             yield seen, bool(scale >= _FAINTEST)
+
+    def _after_fading(self, beta: float, scale: float) -> Observation:
+        """KL-Shampoo's initial I hides its ε, until many zero gradients have worn that away."""
+        structure = self.structure
+        wanted = min(math.log(_FADED) / math.log(max(beta, 0.1)), LATEST)
+        cycles = math.ceil(max(wanted - structure.shown, 2) / structure.every)
+        refresh = structure.shown + cycles * structure.every
+        grads = scale * diagonal(self.random, 9, [1, 0.3, 0.1, 0.6][: self.corner])
+        grads[:2] = 0  # The model must see a refresh before the roots whiten a gradient.
+        return self.observe(grads, quiet=refresh - 2)
 
     def with_cutoff(self, guess: Guess) -> tuple[Guess, list[Observation]]:
         """With a pseudo-inverse's cutoff found by bisection, and a probe on either side of it."""

@@ -139,7 +139,9 @@ def scans(guess: Guess) -> Iterator[Move]:
             yield Move(form | {"norm_eps_clamped": ABSENT}, "norm_eps_added")
             yield Move(form | {"norm_eps_added": ABSENT}, "norm_eps_clamped")
     elif algorithm in WITH_ROOTS and not guess.get("diagonal"):
+        # KL-Shampoo's floor for float32 is high enough to pass for a relative ridge.
         plain = {"pseudo_inverse": ABSENT}
+        plain |= {"state_dtype": ABSENT} if algorithm == "kl_shampoo" else {}
         yield Move(plain | {"relative_eps": ABSENT}, "eps")
         if "relative_eps" in guess:
             yield Move(plain | {"relative_eps": ABSENT, "eps": NO_EPS}, "relative_ridge")

@@ -1,5 +1,6 @@
 """The steps from a black box to a confirmed description."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from shampoo_ref.conformance.ports.plain import Shape
 _BUDGET = 350_000
 _CONFIRMATIONS = 5
 _MOST_UNEXPLAINED = 3
+_LARGE_PARAM = 2.0**10
 
 
 class Parting(NamedTuple):
@@ -52,6 +54,8 @@ class Findings(NamedTuple):
     refusal: str = ""
     uncovered: Mapping[str, str] = {}
     hidden: Sequence[Hidden] = ()
+    longest_runs: Sequence[tuple[Shape, int]] = ()
+    is_random: bool = False
 
 
 Judged = tuple[Observation, Judgement]
@@ -68,7 +72,8 @@ def investigate(box: Box, report: Callable[[str], None]) -> Findings:
         candidate = _best_candidate(fitter)
         report("Looking for each ε")
         candidate = _with_small_numbers(fitter, candidate)
-    return _confirmed(fitter, candidate, report)
+    found = _confirmed(fitter, candidate, report)
+    return found if found.matches else found._replace(is_random=_is_random(box))
 
 
 def _require_steps(box: Box) -> None:
@@ -82,6 +87,15 @@ def _require_steps(box: Box) -> None:
         raise ValueError("the optimizer gives NaN or inf on a 4×4 float32 matrix")
     if not updates.any():
         raise ValueError("the optimizer does not move a 4×4 float32 matrix in 4 steps")
+    with contextlib.suppress(Unanswered):
+        seen = box.observe(Probe.corner((4, 4), 2.0**-10 * grads, _LARGE_PARAM))
+        if np.abs(seen.before[1]).max() < _LARGE_PARAM / 100:
+            raise ValueError("a step wipes out the parameter: yield parameters, and not updates")
+
+
+def _is_random(box: Box) -> bool:
+    probe = Probe.corner((4, 4), np.random.default_rng(0).standard_normal((4, 4, 4)))
+    return not np.allclose(box.observe(probe).updates, box.observe(probe).updates, 1e-3, 0)
 
 
 def _as_adagrad(box: Box, search: Search) -> tuple[Fitter, Candidate | None]:
@@ -234,24 +248,24 @@ def _with_other_shapes(
 
 
 def _reached(description: Description, structure: Structure, judged: list[Judged]) -> Findings:
-    shapes, tolerances, hidden, steps = [], [], [], 0
+    tolerances, hidden = [], []
+    runs: dict[Shape, int] = {}
     for seen, judgement in judged:
         probe = seen.probe
         counted = np.arange(probe.quiet, probe.steps) + 1
         shown = judgement.is_judged & (counted >= structure.start)
         if shown.any():
-            shapes.append(probe.shape)
             tolerances.append(np.median(judgement.tolerances[shown]))
-            steps = max(steps, int(counted[shown].max()))
+            runs[probe.shape] = max(runs.get(probe.shape, 0), int(counted[shown].max()))
         if not judgement.is_judged.all():
             hidden.append(Hidden(probe.shape, counted[~judgement.is_judged].tolist(), probe.steps))
-    if len({shape for shape in shapes if len(shape) == 2}) < 3:
+    if sum(len(shape) == 2 for shape in runs) < 3:
         return Findings(description, structure, False, hidden=hidden)
     typical = float(f"{np.median(tolerances):.1g}")
-    reach = Reach(shapes=list(dict.fromkeys(shapes)), steps=steps, tolerance=typical)
-    return Findings(
-        msgspec.structs.replace(description, reach=reach), structure, True, hidden=hidden
-    )
+    reach = Reach(shapes=list(runs), steps=max(runs.values()), tolerance=typical)
+    longest = sorted(runs.items(), key=lambda run: -run[1])[:3]
+    confirmed = msgspec.structs.replace(description, reach=reach)
+    return Findings(confirmed, structure, True, hidden=hidden, longest_runs=longest)
 
 
 def _parting(description: Description, evidence: list[Observation]) -> Parting | None:

@@ -1,5 +1,6 @@
 """Cases that hold a port to a description. They keep its settings, and vary the rest."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +9,12 @@ import msgspec
 import numpy as np
 
 from shampoo_ref.conformance.identify.boxes import ALWAYS_GIVEN
-from shampoo_ref.conformance.identify.confirmation import LONG_RUN, correlated, param_size
+from shampoo_ref.conformance.identify.confirmation import (
+    LONG_RUN,
+    correlated,
+    died_down,
+    param_size,
+)
 from shampoo_ref.conformance.identify.prediction import Model, norms, sizes, tolerances
 from shampoo_ref.conformance.identify.probes import Observation, Probe
 from shampoo_ref.conformance.model import PROFILES, Array, Case, Description, Profile, Vector
@@ -36,14 +42,19 @@ def like_vectors(description: Description) -> list[Vector]:
     jobs = [("shapes", shape, usual, _SCALES) for shape in shapes]
     jobs += [("scales", matrices[0], usual, (scale,)) for scale in (1e-4, 1e3)]
     jobs.append(("long", min(matrices, key=math.prod), longest, _SCALES))
+    jobs.append(("fading", min(matrices, key=math.prod), longest, (1e-4,)))
     found = []
     for seed, (kind, shape, steps, scales) in enumerate(jobs):
         steps = min(steps, _MOST_ENTRIES // math.prod(shape))
         name = f"{description.algorithm}/like/{kind}-{'x'.join(map(str, shape))}-{seed}"
         if steps > start:
             probes = _probes(description, shape, steps, scales, np.random.default_rng([seed, 2]))
+            if kind == "fading":
+                probes = (dataclasses.replace(each, grads=died_down(each.grads)) for each in probes)
             vectors = (_vector(description, name, probe) for probe in probes)
             found.append(next(filter(None, vectors), None))
+    if not any(found):
+        raise ValueError("the description gives no case: it does not move, or rounding decides it")
     return [vector for vector in found if vector]
 
 

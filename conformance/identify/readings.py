@@ -69,6 +69,8 @@ def nearest_to(
 
 
 def tidied(guess: Guess) -> Description:
+    if "DoubledExponent" in guess and isinstance(guess.get("exponents"), float):
+        guess = changed(guess, {"DoubledExponent": ABSENT, "exponents": 2 * guess["exponents"]})
     slack = _SLACK[guess.get("precision", "float32")]
     readings = [_rounded(reading, slack) for reading in _readings(guess)]
     best = min(readings, key=_digits)

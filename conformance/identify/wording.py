@@ -14,6 +14,8 @@ from shampoo_ref.conformance.identify.investigation import Findings
 from shampoo_ref.conformance.identify.probes import shape_text
 from shampoo_ref.conformance.identify.structure import LATEST, NEVER
 from shampoo_ref.conformance.model import Description
+from shampoo_ref.conformance.ports.backends.base import METHODS
+from shampoo_ref.conformance.ports.plain import PlainPort
 
 _TITLES = {
     "adamw_shampoo": "AdamW-style Shampoo",
@@ -57,9 +59,8 @@ def differences(description: Description) -> Iterator[str]:
     """One line for each convention and each mistake."""
     for name, value in description.conventions.items():
         yield f"- {convention_text(name, value)}: {meaning(CONVENTIONS[name])}."
-    for port in load_family(family_for(description.algorithm, description.options)).mistakes:
-        if port.__name__ in description.mistakes:
-            yield f"- The mistake {port.__name__}: {meaning(port)}"
+    for port in _mistakes(description):
+        yield f"- The mistake {port.__name__}: {meaning(port)}"
 
 
 def contrasts(found: Description, wanted: Description) -> Iterator[str]:
@@ -69,10 +70,9 @@ def contrasts(found: Description, wanted: Description) -> Iterator[str]:
     ours: Any
     theirs: Any
     for name in found.options | wanted.options:
-        ours, theirs = (each.options.get(name, "its default") for each in (found, wanted))
+        ours, theirs = _value(found, name), _value(wanted, name)
         if not _is_same(ours, theirs):
-            values = [x if x == "its default" else spelled(x) for x in (ours, theirs)]
-            yield f"- {name} is {values[0]}, and not {values[1]}."
+            yield f"- {name} is {spelled(ours)}, and not {spelled(theirs)}."
     for name in found.conventions | wanted.conventions:
         ours, theirs = (each.conventions.get(name) for each in (found, wanted))
         if not _is_same(ours, theirs):
@@ -84,8 +84,21 @@ def contrasts(found: Description, wanted: Description) -> Iterator[str]:
             yield f"- {text}: {meaning(CONVENTIONS[name])}."
     if found.precision != wanted.precision:
         yield f"- It iterates in {found.precision}, and not in {wanted.precision}."
-    for name in sorted(set(found.mistakes) ^ set(wanted.mistakes)):
-        yield f"- It {'has' if name in found.mistakes else 'lacks'} the mistake {name}."
+    for verb, one, other in (("has", found, wanted), ("lacks", wanted, found)):
+        for port in _mistakes(one):
+            if port.__name__ not in other.mistakes:
+                yield f"- It {verb} the mistake {port.__name__}: {meaning(port)}"
+
+
+def _value(description: Description, name: str) -> Any:
+    declared = METHODS[description.algorithm].declarations().get(name)
+    default = declared.recorded_default if declared else None
+    return description.options.get(name, list(default) if isinstance(default, tuple) else default)
+
+
+def _mistakes(description: Description) -> list[type[PlainPort]]:
+    known = load_family(family_for(description.algorithm, description.options)).mistakes
+    return [port for port in known if port.__name__ in description.mistakes]
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -127,6 +140,8 @@ def _miss(findings: Findings) -> Iterator[str]:
     if listed := list(differences(description)):
         yield "with these differences:"
         yield from listed
+    if findings.is_random:
+        yield "It gives other outputs each time that it gets the same gradients."
     if parting:
         by = f"by {parting.error:.2g} of the update" if math.isfinite(parting.error) else "in a NaN"
         yield (
@@ -144,10 +159,12 @@ def _miss(findings: Findings) -> Iterator[str]:
 def _reach(findings: Findings) -> Iterator[str]:
     reach = findings.description.reach
     shapes = _joined([shape_text(shape) for shape in reach.shapes], "and")
+    *longest, (_, others) = findings.longest_runs
+    runs = ", ".join(f"{steps} steps on {shape_text(shape)}" for shape, steps in longest)
     yield (
         f"Fresh probes agree, typically to within {reach.tolerance:g} of the update, on the shapes "
-        f"{shapes}. They took up to {reach.steps} steps of one parameter, on gradients with "
-        f"entries from {SCALES[0]:g} to {SCALES[1]:g}."
+        f"{shapes}. They took {runs}, and up to {others} on the others. Each had one parameter, "
+        f"and gradients whose typical entries lay between {SCALES[0]:g} and {SCALES[1]:g}."
     )
     for verb in dict.fromkeys(findings.uncovered.values()):
         kinds = [kind for kind, treated in findings.uncovered.items() if treated == verb]
@@ -176,6 +193,8 @@ def _untold(findings: Findings) -> Iterator[str]:
         yield "A momentum that is a sum looks like an average with a smaller ε in the norm."
     if "graft" in options:
         yield "A graft_gain looks like another lr."
+    if "coefficients" in options and "norm_safety_factor" not in conventions:
+        yield "A safety factor in the norm looks like other coefficients, with another lr."
     if description.algorithm == "muon" and options.get("scale") == "adamw":
         yield "Another multiple of √max(m, n) than 0.2 looks like another lr."
     for name in ("eps", "graft_eps"):
