@@ -45,7 +45,7 @@ class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Extent(msgspec.Struct, frozen=True):
-    """The most of each that some compared case had. `entries` are those of one array."""
+    """The most of each that some compared case had. The first two are of one block."""
 
     side: int
     entries: int

@@ -3,14 +3,12 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from shampoo_ref.conformance.checking.compare import expected_outputs
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.model import Floats
-from shampoo_ref.conformance.oracle.run import block_indices
 from shampoo_ref.conformance.ports.plain import frobenius
 
 NO_MATCH = "No known mistake gives this output."
@@ -135,7 +133,7 @@ def _limits(failures: Sequence[Trial], passes: Sequence[Trial]) -> Iterator[tupl
     """For each measure, the limit that every failure is beyond, and the passes that are too."""
     measures: list[tuple[str, int, Callable[[Trial], float]]] = [
         ("above size {:,}", 1, lambda trial: trial.size),
-        ("on arrays of over {:,} entries", 1, lambda trial: trial.entries),
+        ("on blocks of over {:,} entries", 1, lambda trial: trial.entries),
         ("with more than {:,} parameters", 1, lambda trial: len(trial.vector.case.tracks())),
         ("with gradients whose entries are below {:.1g}", -1, lambda t: min(_gradient_sizes(t))),
         ("with gradients whose entries are above {:.1g}", 1, lambda t: max(_gradient_sizes(t))),
@@ -167,22 +165,13 @@ def _traits(trial: Trial) -> set[str]:
         traits |= {"on arrays with three or more axes"} if len(shape) > 2 else set()
         if any(0 in grad.data for grad in track.gradients if grad):
             traits.add("with gradients that hold zeros")
-        traits |= _forms_of_blocks(shape, case.options | track.options, case.algorithm)
+    for shape in trial.shapes:
+        if case.algorithm == "muon":  # It folds any array into a matrix.
+            shape = (1, *shape) if len(shape) == 1 else (shape[0], math.prod(shape[1:]))
+        if len(shape) == 2:
+            form = "tall" if shape[0] > shape[1] else "wide" if shape[0] < shape[1] else "square"
+            traits.add(f"on {form} matrices")
     return traits
-
-
-def _forms_of_blocks(shape: tuple[int, ...], options: dict[str, Any], algorithm: str) -> set[str]:
-    """What the algorithm sees, after batch axes, merging and cutting."""
-    forms = set()
-    for block in block_indices(shape, options):
-        lengths = block.shape
-        if algorithm == "muon":
-            lengths = (1, *lengths) if len(lengths) == 1 else (len(block), block[0].size)
-        if len(lengths) == 2:
-            rows, columns = lengths
-            form = "tall" if rows > columns else "wide" if rows < columns else "square"
-            forms.add(f"on {form} matrices")
-    return forms
 
 
 def _worst_arrays(trial: Trial) -> tuple[Floats, Floats]:

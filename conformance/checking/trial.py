@@ -16,16 +16,17 @@ from shampoo_ref.conformance.checking.compare import (
 )
 from shampoo_ref.conformance.checking.results import Result
 from shampoo_ref.conformance.family import family_of
+from shampoo_ref.conformance.generation.recipes import THOROUGH_KINDS
 from shampoo_ref.conformance.generation.suite import under_conventions
 from shampoo_ref.conformance.generation.tolerances import ceiling, float64_tolerance
 from shampoo_ref.conformance.model import Array, Outputs, Profile, Vector
 from shampoo_ref.conformance.oracle.float64 import Float64Oracle, IllPosed, Unshifted, can_run
+from shampoo_ref.conformance.oracle.run import block_indices
 from shampoo_ref.conformance.port import Capabilities, NotCovered, Port, PortError, PortStopped
 from shampoo_ref.conformance.ports.plain import Mixin
 
 _LARGEST_ERROR = 1e99  # JSON has no infinity.
-_SMALL_SIZE, _SMALL_STEPS, _SMALL_COST = 100, 40, 200_000
-_HUGE_SIZE, _HUGE_STEPS, _HUGE_COST = 1000, 1000, 1_000_000
+_SMALL_SIZE, _SMALL_STEPS, _SMALL_COST = 100, 40, 50_000
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,18 +51,24 @@ class Trial:
         return (self.result.error or 0) / self.result.tolerance
 
     @functools.cached_property
-    def shapes(self) -> list[tuple[int, ...]]:
+    def shapes(self) -> set[tuple[int, ...]]:
+        """Those of the blocks, which are what the algorithm sees."""
         case = self.vector.case
-        return [x.shape for x in (*(t.param for t in case.tracks()), *case.operands.values())]
+        found = {array.shape for array in case.operands.values()}
+        for track in case.tracks():
+            blocks = block_indices(track.param.shape, case.options | track.options)
+            found |= {block.shape for block in blocks}
+        return found
 
     @functools.cached_property
     def size(self) -> int:
-        """The longest axis."""
-        return max((length for shape in self.shapes for length in shape), default=1)
+        """The longest side of a block. One beyond `max_dim` has no factor, and does not count."""
+        limit: Any = self.vector.case.options.get("max_dim") or math.inf
+        return max((n for shape in self.shapes for n in shape if n <= limit), default=1)
 
     @property
     def entries(self) -> int:
-        return max(map(math.prod, self.shapes))
+        return max(map(math.prod, self.shapes), default=0)
 
     @property
     def steps(self) -> int:
@@ -69,8 +76,9 @@ class Trial:
 
     @functools.cached_property
     def cost(self) -> int:
-        entries = sum(math.prod(track.param.shape) + 100 for track in self.vector.case.tracks())
-        return entries * self.steps
+        """In entries, of which a hundred take as long as a block's calls."""
+        entries = sum(math.prod(track.param.shape) for track in self.vector.case.tracks())
+        return (entries + 100 * (entries // max(self.entries, 1))) * self.steps
 
     @property
     def is_small(self) -> bool:
@@ -78,7 +86,7 @@ class Trial:
 
     @property
     def is_huge(self) -> bool:
-        return self.size > _HUGE_SIZE or self.steps > _HUGE_STEPS or self.cost > _HUGE_COST
+        return any(f"/{kind}/" in self.result.id for kind in THOROUGH_KINDS)
 
 
 def try_case(port: Port, vector: Vector, profile: Profile, may_be_old: bool = False) -> Trial:

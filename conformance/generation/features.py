@@ -153,7 +153,7 @@ def narrow(designer: Designer) -> Iterator[Recipe]:
         shape = designer.small_shape(profiles[0], designer.orders[0])
         # The more entries are rounded, the sooner one comes too near a tie.
         steps = 32 if dtype == "bfloat16" else 8
-        options = {"lr": rate, "weight_decay": 0.25}
+        options: dict[str, Any] = {"lr": rate, "weight_decay": 0.25}
         yield designer.recipe("narrow", profiles[0], shape, steps, options, param_dtype=dtype)
         scale = 1.0 if designer.algorithm == "kl_shampoo" else _OVERFLOWING
         options = {"lr": 4 * rate, "graft": ANY_GRAFT} | designer.at_scale(scale)

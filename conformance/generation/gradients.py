@@ -45,7 +45,7 @@ def _cosines(random: RandomState, size: int, count: int) -> Floats:
 
 
 def _along(grads: Floats, axis: int, matrix: Floats) -> Floats:
-    return np.moveaxis(np.moveaxis(grads, axis, -1) @ matrix.T, -1, axis)
+    return np.asarray(np.moveaxis(np.moveaxis(grads, axis, -1) @ matrix.T, -1, axis))
 
 
 def _by_row(grads: Floats, values: Floats) -> Floats:

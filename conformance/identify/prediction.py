@@ -151,7 +151,7 @@ def sizes(seen: Observation) -> Floats:
     earlier = np.concatenate([[0], own[:-1]])
     rounding = 2 * seen.epsilon * np.nan_to_num(norms(seen.before), posinf=0) / BASE_TOLERANCE
     found = np.maximum(own, 0.1 * earlier) + rounding
-    return np.where(found > 0, found, found.max() or 1)
+    return np.asarray(np.where(found > 0, found, found.max() or 1))
 
 
 class Judgement(NamedTuple):

@@ -164,7 +164,7 @@ class PlainPort(Port):
         return self.update(param, self.direction(grad))
 
     def update(self, param: Floats, direction: Floats) -> Floats:
-        return -self.lr * (direction + self.weight_decay * param)
+        return np.asarray(-self.lr * (direction + self.weight_decay * param))
 
     def first_state(self, given: dict[str, Floats], block: Floats) -> dict[str, Floats]:
         return dict(given)

@@ -14,10 +14,10 @@ from shampoo_ref.conformance.port import Capabilities, Port
 from shampoo_ref.conformance.ports.backends import compiles_as_users_do, open_backend
 
 _MOST_PROCESSES = 8
-# The same program, from a code generator that takes a third of the time.
+# The same program, with less time spent on its machine code.
 _QUICK_COMPILING = (
-    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
-    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
 )
 
 

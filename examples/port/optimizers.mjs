@@ -41,8 +41,10 @@ function exponentsOf(shape, o) {
   return [left / 2, (1 - left) / 2];
 }
 
-function refreshes(k, { refresh_every: F, start_step: S }) {
-  return S === null ? k <= F || k % F === 0 : k === S || (k > S && k % F === 0);
+function refreshes(k, { refresh_every: every, start_step: S }) {
+  const F = (step) => (Array.isArray(every) ? every.findLast(([from]) => from <= step)[1] : every);
+  const isMultiple = k % F(k) === 0;
+  return S === null ? k <= F(1) || isMultiple : k === S || (k > S && isMultiple);
 }
 
 /** Updates M, and returns the signal N. */
@@ -76,7 +78,7 @@ function precondition(s, g, n, k, o, a, b) {
       const corrected = o.bias_correction ? scale(1 / (1 - a ** k), factor) : factor;
       root = inverseRoot(corrected, exponent, Math.max(o.eps, o.relative_ridge * norm(corrected)));
     }
-    if (o.refresh_every > 1 || o.start_step !== null) s[`root${i}`] = root;
+    if (o.refresh_every !== 1 || o.start_step !== null) s[`root${i}`] = root;
     n = modeProduct(n, root, i);
   });
   return n;

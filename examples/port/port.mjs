@@ -2,7 +2,7 @@
 
 import { createInterface } from "node:readline";
 import { ALGORITHMS, gramUpdate, inverseRoot, update } from "./optimizers.mjs";
-import { mix, modeProduct, zeros } from "./tensor.mjs";
+import { map, mix, modeProduct, zeros } from "./tensor.mjs";
 
 const PRIMITIVES = {
   gram_update: (x, o) => gramUpdate(x.factor, x.gradient, o.axis, o.keep, o.weight),
@@ -22,42 +22,64 @@ const capabilities = {
   tiers: ["primitive", "step", "trajectory"],
   profiles: ["float64"],
   rules: ["raised_ridge_rule", "rank_rule", "quiet_rule"],
+  features: [
+    "several_parameters", "own_options", "schedules", "missing_gradients", "mixed_shapes", "resume",
+    "refresh_schedules", "bfloat16_parameters", "float16_parameters",
+  ],
 };
 
-/** The outputs of a case with several parameters. Each has its own options, state and count. */
-function several({ algorithm, options, parameters, schedule = {} }) {
-  const runs = parameters.map((given) => ({ ...given, states: [], k: 0 }));
-  return parameters[0].gradients.map((_, i) => {
+/** To the nearest number of 16 bits, with ties to even. */
+const ROUNDINGS = {
+  float16: Math.f16round,
+  bfloat16(x) {
+    const split = x * (2 ** 45 + 1); // Veltkamp's splitting keeps the leading 53 − 45 bits.
+    return split - (split - x);
+  },
+};
+
+/** Takes a step of a 16-bit parameter, and returns how far it moves. */
+function stepWithCarry(round, x, run, step) {
+  const exact = map(x, (value, i) => {
+    const carried = value + (run.carry?.data[i] ?? 0);
+    return round(carried) === value ? carried : value;
+  });
+  const target = mix(1, exact, 1, step(exact));
+  const moved = map(x, (value, i) => round(value + round(round(target.data[i]) - value)));
+  run.carry = map(mix(1, target, -1, moved), Math.fround);
+  return mix(1, moved, -1, x);
+}
+
+/** Each parameter has its own options, and a run with its own state and count. */
+function train({ algorithm, options, schedule = {}, param_dtype, ...given }, saved) {
+  const parameters = given.parameters ?? [{ ...given, name: "update" }];
+  const runs = saved ?? parameters.map(() => ({ states: [given.state], k: given.steps_taken ?? 0 }));
+  const outputs = parameters[0].gradients.map((_, i) => {
     const now = Object.fromEntries(Object.entries(schedule).map(([name, of]) => [name, of[i]]));
-    const skip = runs.some((run) => run.gradients[i]?.data.some((x) => !Number.isFinite(x)));
-    const step = (run) => {
-      if (skip || run.gradients[i] === null) return zeros(run.param.shape);
-      const o = { ...options, ...run.options, ...now };
-      const delta = update(algorithm, o, run.param, run.gradients[i], run.states, ++run.k);
-      run.param = mix(1, run.param, 1, delta);
+    const skip = parameters.some((p) => p.gradients[i]?.data.some((x) => !Number.isFinite(x)));
+    const advance = (p, run) => {
+      if (skip || p.gradients[i] === null) return zeros(p.param.shape);
+      const o = { ...options, ...p.options, ...now };
+      const step = (x) => update(algorithm, o, x, p.gradients[i], run.states, ++run.k);
+      const round = ROUNDINGS[param_dtype];
+      const delta = round ? stepWithCarry(round, p.param, run, step) : step(p.param);
+      p.param = mix(1, p.param, 1, delta);
       return delta;
     };
-    return Object.fromEntries(runs.map((run) => [run.name, step(run)]));
+    return Object.fromEntries(parameters.map((p, at) => [p.name, advance(p, runs[at])]));
   });
+  if (given.tier === "step") Object.assign(outputs[0], runs[0].states[0]);
+  return { outputs, runs };
 }
 
-function outputs({ tier, algorithm, options, operands, param, gradients, ...start }) {
-  if (tier === "primitive") return [{ result: PRIMITIVES[algorithm](operands, options) }];
-  const states = [start.state];
-  return gradients.map((gradient, i) => {
-    const k = (start.steps_taken ?? 0) + i + 1;
-    const delta = update(algorithm, options, param, gradient, states, k);
-    param = mix(1, param, 1, delta);
-    return tier === "step" ? { update: delta, ...states[0] } : { update: delta };
-  });
-}
-
-function reply(message) {
-  if (message.request === "capabilities") return { protocol: 2, capabilities };
+function reply({ request, case: given, save, saved }) {
+  if (request === "capabilities") return { protocol: 2, capabilities };
+  const { id, tier, algorithm, operands, options } = given;
   try {
-    return { id: message.case.id, outputs: (message.case.parameters ? several : outputs)(message.case) };
+    if (tier === "primitive") return { id, outputs: [{ result: PRIMITIVES[algorithm](operands, options) }] };
+    const { outputs, runs } = train(given, saved);
+    return save ? { id, outputs, saved: runs } : { id, outputs };
   } catch (error) {
-    return { id: message.case.id, error: String(error) };
+    return { id, error: String(error) };
   }
 }
 
