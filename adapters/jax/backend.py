@@ -84,9 +84,7 @@ class JaxBackend(Backend):
         return bits.view(dtype).astype(array.dtype)
 
     def divide(self, stack: Array, scales: Array) -> Array:
-        # XLA joins two divisions only where nothing is broadcast, as in blocks of one entry.
-        is_broadcast = stack.size > scales.size
-        return (stack if is_broadcast else jax.lax.optimization_barrier(stack)) / scales
+        return jax.lax.optimization_barrier(stack) / scales  # XLA would join two divisions.
 
     def is_dense(self, array: Any) -> bool:
         return isinstance(array, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)

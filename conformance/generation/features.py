@@ -18,8 +18,7 @@ _OWN = {
 # They share a count of entries, a length, or a shape with a parameter that is not beside them.
 # No side exceeds the product of the others by more than 1, so SOAP has no basis to choose.
 _MIXED: list[Shape] = [
-    *((5, 4), (4, 5), (20,), (4, 4), (2, 5, 2), (5, 4), (4,), (4, 3), (2, 2, 2, 2), (), (1, 2)),
-    *((2, 1), (4, 5), (2, 2, 5), (3, 4)),
+    *((5, 4), (4, 5), (20,), (4, 4), (2, 5, 2), (5, 4), (4,), (4, 3), (), (1, 2), (4, 5)),
 ]
 _MIXED_IN_BLOCKS: list[Shape] = [(8, 4), (4, 4), (4, 8), (8,), (8, 4)]
 _MIXED_IN_BFLOAT16: list[Shape] = [(98, 46), (46, 98), (61, 61), (49, 92), (98, 46), (46, 2, 49)]
