@@ -251,7 +251,7 @@ class DiagonalAdaGrad(PlainShampoo):
 
 
 class LowRankCutoff(PlainShampoo):
-    """a rank cutoff near the rounding level; expected c = u^(3/4)·‖S‖_F."""
+    """a rank cutoff near the rounding level; expected τ = u^(3/4)·‖S‖_F."""
 
     def cutoff(self, factor: Floats) -> float:
         return 4 * self.u * self.norm(factor)

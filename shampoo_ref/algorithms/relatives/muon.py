@@ -42,7 +42,7 @@ class Muon(MixedMethod):
     coefficients: polar.Quintic | tuple[polar.Quintic, ...] = option(
         _JORDANS,
         _QUINTIC | sequence_of(_QUINTIC),
-        "(a, b, c) in X ← aX + b(XXᵀ)X + c(XXᵀ)²X: one set, or one for each iteration.",
+        "(a₁, a₃, a₅) in X ← a₁X + a₃(XXᵀ)X + a₅(XXᵀ)²X: one set, or one for each iteration.",
     )
     scale: Literal["rows", "columns", "adamw"] | None = option(
         "rows",
@@ -56,7 +56,7 @@ class Muon(MixedMethod):
         if isinstance(self.coefficients[0], tuple) and len(self.coefficients) != self.iterations:
             raise ValueError(
                 f"coefficients has {len(self.coefficients)} sets, but iterations is "
-                f"{self.iterations!r}. Give a set for each iteration, or a bare (a, b, c)"
+                f"{self.iterations!r}. Give a set for each iteration, or a bare (a₁, a₃, a₅)"
             )
 
     @property
