@@ -74,6 +74,7 @@ class ScheduleIgnored(SharedMistake):
     """options read once, when the optimizer is built; expected each step's value."""
 
     shows_in = "model"
+    wrong_in = ("float64",)
 
     def follow(self, scheduled: dict[str, Any]) -> None:
         pass

@@ -30,12 +30,13 @@ def shapes(designer: Designer) -> Iterator[Recipe]:
 
 # Whatever is computed for each block, row or entry must stay apart from its neighbours'.
 _PARTED: list[Plan] = [
-    ((8, 4), {"block_size": 4, **_GRAFTED}),
-    ((4, 5, 4), {"batch_axes": [0], "refresh_every": 3}),
+    ((8, 4), {"block_size": 4, "weight_decay": 0.25, **_GRAFTED}),
+    ((4, 5, 4), {"batch_axes": [0], "weight_decay": 0.25, "refresh_every": 3}),
     ((8, 4), {"max_dim": 5}),
     ((8, 4), {"diagonal": True, "graft_beta": 0.9375}),
     ((8, 4), {"iterations": "exact"}),
     ((6,), {}),
+    ((2, 1), {}),
     ((4, 3, 4), {}),
 ]
 _PARTED_IN_BFLOAT16: list[Plan] = [

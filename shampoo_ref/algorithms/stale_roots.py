@@ -11,7 +11,7 @@ _QUIET = 16
 
 
 def cap(shampoo: Any, step: Step, state: Entries) -> Entries:
-    """A refresh records ν = ‖U‖, and until the next one no direction is longer."""
+    """A refresh records ω = ‖U‖, and until the next one no direction is longer."""
     xp, backend, most = step.xp, step.backend, state["refresh_norm"]
     norm = block_norms(backend, state["direction"])
     if (refreshes := state.get("refreshed", shampoo.refreshes(step.k))) is not False:

@@ -12,6 +12,7 @@ from shampoo_ref.conformance.vectors import load_vectors
 pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="Node is not installed")
 
 FOLDER = Path(__file__).parents[2] / "examples" / "port"
+FEATURES = ["*/resume/*", "*/intervals/*", "*/narrow/*"]
 
 
 def check(folder):
@@ -28,7 +29,7 @@ def test_it_passes_every_float64_case():
 
 def test_it_passes_the_small_generated_cases():
     with SubprocessPort(f'node "{FOLDER / "port.mjs"}"', timeout=60) as port:
-        report = check_port(port, patterns=["*/pairwise/*", "*/model/*", "*/long/*"])
+        report = check_port(port, patterns=["*/pairwise/*", "*/model/*", "*/long/*", *FEATURES])
     assert {result.verdict for result in report.results} == {"passed"}
 
 

@@ -1,9 +1,11 @@
 """`check --seed N --budget SECONDS`."""
 
+import itertools
 import time
 
 from msgspec.structs import replace
 
+from shampoo_ref.conformance.checking import fuzzing
 from shampoo_ref.conformance.checking.fuzzing import fuzz
 from shampoo_ref.conformance.cli import main
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
@@ -26,14 +28,31 @@ class WrongAtLength11(Small):
         return super().update(param, direction) * (1.1 if 11 in param.shape else 1)
 
 
-def test_a_seed_fixes_the_cases(monkeypatch):
+def test_a_seed_fixes_the_cases():
     def ids(seed):
-        monkeypatch.setattr(time, "monotonic", iter(range(100)).__next__)
-        trials = list(fuzz(Small(), seed, 3, ["float64"]))
+        trials = list(itertools.islice(fuzz(Small(), seed, 600, ["float64"]), 3))
         assert [trial.result.verdict for trial in trials] == ["passed"] * 3
         return [trial.result.id for trial in trials]
 
     assert ids(1) == ids(1) != ids(2)
+
+
+def test_the_oracle_stops_when_the_time_is_up(monkeypatch):
+    """The clock moves on by a second whenever it is read, as it is on each step."""
+    clock = itertools.count()
+    monkeypatch.setattr(time, "monotonic", clock.__next__)
+    assert list(fuzz(Small(), 1, 5, ["float64"])) == []
+    assert next(clock) <= 7
+
+
+def test_the_usual_results_are_printed_first(monkeypatch, capsys):
+    def fuzz(*arguments):
+        assert "Reach: " in capsys.readouterr().out
+        return []
+
+    monkeypatch.setattr(fuzzing, "fuzz", fuzz)
+    assert main(["check", "--backend=numpy", "--case=muon/trajectory/*", "--budget=1"]) == 0
+    assert capsys.readouterr().out == "numpy: no fresh case fitted in the time\n"
 
 
 def test_a_failure_is_shrunk_and_saved_and_runs_again(tmp_path, monkeypatch, capsys):

@@ -39,10 +39,13 @@ def test_every_algorithm_has_large_and_long_cases_and_models(name):
         if entry.id.startswith(f"{name}/") and "pairwise" not in entry.id
         for vector in filter(None, [entry.vector()])
     ]
+    lacking = {"refresh_schedules"} if name in ("muon", "full_matrix_adagrad") else set()
     tracks = [track for case in cases for track in case.tracks()]
     assert any(290 < length < 300 for track in tracks for length in track.param.shape)
     assert max(len(track.gradients) for track in tracks) >= 600
-    assert {feature for case in cases for feature in case.features()} == set(EVERYTHING.features)
+    assert {feature for case in cases for feature in case.features()} == set(
+        EVERYTHING.features
+    ) - lacking
 
 
 def test_any_two_independent_settings_meet():
@@ -71,14 +74,21 @@ def test_the_costly_tolerances_are_stored_and_up_to_date():
     costly = [r for r in RECIPES if r.kind in ("large", "long") and r.profile != "bfloat16"]
     assert {recipe.id for recipe in costly} <= fits.keys()
     for recipe in [recipe for recipe in costly if recipe.shape == (19, 67, 7)][:3]:
-        attempt, tolerance = stored.fit(recipe, EVERYTHING)
+        attempt, tolerance = stored.fit(recipe)
         assert fits[recipe.id] == [attempt, pytest.approx(tolerance, rel=0.6)]
 
 
 def test_a_port_of_protocol_1_gets_only_what_that_can_express():
     claims = Capabilities(name="old", algorithms={"adamw_shampoo": None})
     made = list(recipes(claims))
-    assert {recipe.kind for recipe in made} == {"pairwise", "shapes", "large", "long"}
+    assert {recipe.kind for recipe in made} == {
+        "pairwise",
+        "shapes",
+        "structure",
+        "tensors",
+        "large",
+        "long",
+    }
     assert not any(recipe.extra or "on_nonfinite" in recipe.options for recipe in made)
 
 
@@ -93,7 +103,9 @@ def test_a_right_port_passes_them(port):
 def test_they_can_be_exported_and_run_from_the_file(tmp_path, capsys):
     assert main(["export", "--generated", str(tmp_path)]) == 0
     (path,) = tmp_path.glob("generated*")
-    ids = {vector.case.id for vector in read_file(path).vectors}
+    files = [read_file(path), read_file(tmp_path / "features.json")]
+    assert [file.version for file in files] == [2, 4]
+    ids = {vector.case.id for file in files for vector in file.vectors}
     assert len(ids) > 0.95 * len({recipe.id for recipe in RECIPES})
     assert main(["check", "--backend=numpy", f"--vectors={path}", "--case=muon/model/*"]) == 0
 

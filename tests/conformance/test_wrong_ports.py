@@ -41,8 +41,8 @@ def diagnoses(port, profiles=("float64",)):
 
 @pytest.mark.parametrize(("family", "mistake", "profile"), WRONG)
 def test_a_wrong_port_fails_with_its_own_diagnosis(family, mistake, profile):
-    patterns = ["*/model/*"] if mistake is mistakes.ScheduleIgnored else ["*"]
-    vectors = None if mistake is mistakes.ScheduleIgnored else load_vectors(family)
+    kind = getattr(mistake, "shows_in", "")
+    vectors, patterns = (None, [f"*/{kind}/*"]) if kind else (load_vectors(family), ["*"])
     report = check_port(mistake(), vectors, [profile], patterns=patterns)
     assert report.verdict == "failed"
     assert [found.mistake for found in report.diagnoses if found.explanation] == [mistake.__name__]
