@@ -12,6 +12,7 @@ from shampoo_ref.conformance.model import Floats
 
 _JUMP = 128
 _SUBSPACE = 6
+_WAIT = 209  # The next step refreshes with F = 3 or 7.
 _ASSORTED = ("", "pauses", "drop", "jump")
 
 
@@ -21,7 +22,7 @@ def draw(
     """The pattern "assorted" gives a model's parameters different ones, by their place `at`."""
     grads = _dense(random, shape or (1,), steps)
     if pattern := _ASSORTED[at % len(_ASSORTED)] if pattern == "assorted" else pattern:
-        PATTERNS[pattern](grads, random)
+        (PATTERNS | _OF_LONG_RUNS)[pattern](grads, random)
     return grads.reshape(steps, *shape)
 
 
@@ -86,6 +87,16 @@ def pauses(grads: Floats, random: RandomState) -> None:
     grads[3:6:2] = 0
 
 
+def long_wait(grads: Floats, random: RandomState) -> None:
+    """With β near 1, float32 rounds 1 − βᵏ too far on the first steps to judge them."""
+    grads[:_WAIT] = 0
+
+
+def long_pause(grads: Floats, random: RandomState) -> None:
+    """The same for SOAP, which takes no step on the first gradient, and needs it for its bases."""
+    grads[1:_WAIT] = 0
+
+
 # Special factors
 
 
@@ -146,3 +157,4 @@ PATTERNS: dict[str, Callable[[Floats, RandomState], None]] = {
         *(diagonal_start, subspace, rank_one, steady, jump, drop, spike, uneven_rows),
     )
 }
+_OF_LONG_RUNS = {"long_wait": long_wait, "long_pause": long_pause}

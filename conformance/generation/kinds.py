@@ -226,7 +226,7 @@ _LONGEST: list[tuple[int, dict[str, Any]]] = [
     (4200, {"refresh_every": 7, "bias_correction": True, "betas": [0.875, _SLOW]}),
     (2200, {"bias_correction": True, "betas": [_SLOW, _SLOW], "weight_decay": 0.25}),
     (2200, {"graft": ANY_GRAFT, "graft_beta": _SLOW, "start_step": 2100, "refresh_every": 3}),
-    (2200, {"diagonal": True, "graft_beta": _SLOW, "betas": [_SLOW, _SLOW]}),
+    (2200, {"diagonal": True, "graft_beta": _SLOW, "betas": [0.875, _SLOW]}),
 ]
 
 
@@ -235,10 +235,14 @@ def longest(designer: Designer) -> Iterator[Recipe]:
     for at, (steps, options) in enumerate(_LONGEST):
         profile = designer.in_turn(at)
         shape = designer.small_shape(profile, designer.orders[0])
-        if profile == "bfloat16":
-            shape, steps = (16, 40), 2200
+        if profile == "bfloat16":  # It needs a larger array, so one run must do.
+            shape, steps, options = (29, 67), 2100, {"betas": [0.875, _SLOW]}
         if "graft" not in options or "graft" in designer.levels:
-            yield from designer.if_claimed("longest", profile, shape, steps, options)
+            has_bases = designer.algorithm == "soap" and "diagonal" not in options
+            pattern = "long_pause" if has_bases else "long_wait"
+            yield from designer.if_claimed(
+                "longest", profile, shape, steps, options, pattern=pattern
+            )
 
 
 def _in_turn(

@@ -61,6 +61,18 @@ class _Supported(PlainPort):
         faded = self.factor_weights()[0] ** self.probe.quiet
         return np.asarray(faded * cast(Any, super()).first_factor(identity))
 
+    def start_at_identity(self: Any, grad: Floats) -> None:
+        """KL-Shampoo's roots are those of the last quiet step that refreshed."""
+        cast(Any, super()).start_at_identity(grad)
+        now = self.k
+        for self.k in range(self.probe.quiet, 0, -1):
+            if self.refreshes():
+                for axis, exponent in self.kl_powers(grad.ndim):
+                    factor = self.state[f"root{axis}"] * self.betas()[1] ** self.k
+                    self.state[f"root{axis}"] = self.kl_root(factor, exponent)
+                break
+        self.k = now
+
 
 class Model:
     """A description at work on one probe. It keeps its own state, but not its own parameter.

@@ -170,8 +170,7 @@ class PlainRelatives(PlainPort):
             name, weight = f"factor{axis}", (1 - beta) / self.fibres(grad, axis)
             whitened = self.whiten(grad, but=axis)
             self.state[name] = self.gram_update(self.state[name], whitened, axis, beta, weight)
-        given = self.options.get("exponents", 0.5)
-        powers = list(enumerate(given if isinstance(given, list) else [given] * grad.ndim))
+        powers = self.kl_powers(grad.ndim)
         for axis, exponent in powers if self.refreshes() else ():
             self.state[f"root{axis}"] = self.kl_root(self.state[f"factor{axis}"], exponent)
         signal = self.signal(grad)
@@ -183,6 +182,10 @@ class PlainRelatives(PlainPort):
             return direction
         gains = (self.least_gain(self.state[f"factor{i}"], e, self.eps) for i, e in powers)
         return self.capped(direction, self.refreshes(), self.norm(signal) * math.prod(gains))
+
+    def kl_powers(self, order: int) -> list[tuple[int, float]]:
+        given = self.options.get("exponents", 0.5)
+        return list(enumerate(given if isinstance(given, list) else [given] * order))
 
     def start_at_identity(self, grad: Floats) -> None:
         for axis, size in enumerate(grad.shape):
