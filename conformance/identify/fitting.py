@@ -56,9 +56,11 @@ def combinations(**choices: Iterable[Any]) -> list[Guess]:
 
 
 class Fitter:
-    def __init__(self, box: Box, structure: Structure, search: Search) -> None:
+    def __init__(
+        self, box: Box, structure: Structure, search: Search, seed: int = 0, tries_kl: bool = True
+    ) -> None:
         self.box, self.structure, self.search = box, structure, search
-        self.random = np.random.default_rng(0)
+        self.random, self.tries_kl = np.random.default_rng(seed), tries_kl
         self.shape, self.corner = (structure.side,) * 2, structure.corner(4)
         self.single = self.observe(LOUD * single_entry(self.random, _STEPS), quiet=0)
         self.base: Guess = {"lr": 1.0, **structure.layout}
@@ -176,6 +178,8 @@ class Fitter:
         tried = []
         for variant in variants:
             guess = changed(base, variant)
+            if guess["algorithm"] == "kl_shampoo" and not self.tries_kl:
+                continue
             free = [name for name in numbers_of(guess) if name in names]
             scored = self.search.fit(guess, evidence, free)
             if any(scored.guess.get(name, 0) > _NEARLY_A_SUM for name in DECAYS):

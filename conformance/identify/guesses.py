@@ -146,6 +146,9 @@ def scans(guess: Guess) -> Iterator[Move]:
         if "relative_eps" in guess:
             yield Move(plain | {"relative_eps": ABSENT, "eps": NO_EPS}, "relative_ridge")
         yield Move(plain, "relative_ridge")
+        if guess.keys() & {"left", "exponents"} and algorithm != "kl_shampoo":
+            # Smaller exponents can imitate a large ridge.
+            yield Move(dict.fromkeys(["left", "right", "exponents"], ABSENT), "relative_ridge")
         yield Move(plain | {"relative_eps": True, "relative_ridge": ABSENT}, "eps")
         yield Move({"left": ABSENT, "right": ABSENT, "p": ABSENT}, "exponents")
     if acting({"eps_clamped": True}, algorithm, options):

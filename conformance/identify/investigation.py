@@ -14,7 +14,7 @@ from shampoo_ref.conformance.identify.confirmation import Designer
 from shampoo_ref.conformance.identify.fitting import Candidate, Fitter, has_not_started
 from shampoo_ref.conformance.identify.guesses import Guess
 from shampoo_ref.conformance.identify.prediction import Judgement, judge
-from shampoo_ref.conformance.identify.probes import Observation, Probe, shape_text
+from shampoo_ref.conformance.identify.probes import LOUD, Observation, Probe, shape_text
 from shampoo_ref.conformance.identify.search import Search
 from shampoo_ref.conformance.identify.structure import Structure
 from shampoo_ref.conformance.model import Description, Reach
@@ -67,13 +67,36 @@ def investigate(box: Box, report: Callable[[str], None]) -> Findings:
     search = Search(_BUDGET)
     fitter, candidate = _as_adagrad(box, search)
     if candidate is None:
-        fitter = Fitter(box, structure.measure(box, report), search)
-        report("Fitting each algorithm")
-        candidate = _best_candidate(fitter)
-        report("Looking for each ε")
-        candidate = _with_small_numbers(fitter, candidate)
-    found = _confirmed(fitter, candidate, report)
-    return found if found.matches else found._replace(is_random=_is_random(box))
+        found = _fitted(Fitter(box, structure.measure(box, report), search), report)
+    else:
+        found = _confirmed(fitter, candidate, report)
+    if found.matches:
+        return found
+    if _is_random(box):
+        return found._replace(is_random=True)
+    if found.structure.mixes and found.parting:
+        report("Starting again on other probes")
+        again = _fitted(_second_fitter(box, found), report)
+        return again if again.matches else found
+    return found
+
+
+def _fitted(fitter: Fitter, report: Callable[[str], None]) -> Findings:
+    report("Fitting each algorithm")
+    candidate = _best_candidate(fitter)
+    report("Looking for each ε")
+    return _confirmed(fitter, _with_small_numbers(fitter, candidate), report)
+
+
+def _second_fitter(box: Box, first: Findings) -> Fitter:
+    """The search is greedy, so a miss may only mean that it took a wrong turn."""
+    layout, nearest = first.structure, first.description
+    if first.parting and max(first.parting.shape) > 2 * layout.side + 40:
+        with contextlib.suppress(Unanswered):  # A coupled decay can pass for fill.
+            structure.find_max_dim(box, layout, max(first.parting.shape), LOUD)
+    # With other exponents, KL-Shampoo can imitate the first steps of Shampoo.
+    imitates = nearest.algorithm == "kl_shampoo" and "exponents" in nearest.options
+    return Fitter(box, layout, Search(_BUDGET), seed=1, tries_kl=not imitates)
 
 
 def _require_steps(box: Box) -> None:

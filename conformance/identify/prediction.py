@@ -65,7 +65,8 @@ class _Supported(PlainPort):
         """KL-Shampoo's roots are those of the last quiet step that refreshed."""
         cast(Any, super()).start_at_identity(grad)
         now = self.k
-        for self.k in range(self.probe.quiet, 0, -1):
+        for k in range(self.probe.quiet, 0, -1):
+            self.k = k
             if self.refreshes():
                 for axis, exponent in self.kl_powers(grad.ndim):
                     factor = self.state[f"root{axis}"] * self.betas()[1] ** self.k

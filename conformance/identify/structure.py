@@ -70,7 +70,7 @@ def measure(box: Box, report: Callable[[str], None]) -> Structure:
         _find_merge(box, structure, unfilled)
         for length in (40, LONGEST, 257):
             try:
-                _find_max_dim(box, structure, length)
+                find_max_dim(box, structure, length)
                 find_blocks(structure, length, lambda *where: _extent(box, structure, *where))
             except Unanswered:
                 structure.longest = 257 if length == LONGEST else 40
@@ -151,11 +151,11 @@ def _find_merge(box: Box, structure: Structure, unfilled: list[int]) -> None:
         structure.side = math.isqrt(high - 1) + 1
 
 
-def _find_max_dim(box: Box, structure: Structure, length: int) -> None:
+def find_max_dim(box: Box, structure: Structure, length: int, scale: float = 1) -> None:
     def mixes(axis: int, length: int) -> bool:
         """The gradients take turns between two columns, so that the other factor stays diagonal."""
         grads = np.zeros((structure.start + 3, 2, 2))
-        grads[0::2, :, 0], grads[1::2, 0, 1] = (1, 0.5), 0.75
+        grads[0::2, :, 0], grads[1::2, 0, 1] = (scale, scale / 2), 0.75 * scale
         shape = (length, structure.width(length))
         probe = Probe.corner(shape[::-1], grads.mT) if axis else Probe.corner(shape, grads)
         return any(filled[1, 1] for _, filled in _fills(box, probe))
