@@ -321,12 +321,13 @@ def _gain(predicted: Sequence[Floats], targets: Sequence[Floats]) -> float:
     if not useful.any():
         return 1.0
     squares, products, wanted = squares[useful], products[useful], wanted[useful]
-    gain = float(np.median(products / squares))
-    for _ in range(3):
-        errors = np.maximum(gain**2 * squares - 2 * gain * products + wanted, 0)
-        weights = 1 / (errors + np.quantile(errors, 0.3) + _FLOOR**2)
-        gain = float(weights @ products / (weights @ squares))
-    return gain if 0 < gain < math.inf else 1.0
+    with np.errstate(all="ignore"):  # A hopeless guess may be off by any factor.
+        gain = np.median(products / squares)
+        for _ in range(3):
+            errors = np.maximum(gain**2 * squares - 2 * gain * products + wanted, 0)
+            weights = 1 / (errors + np.quantile(errors, 0.3) + _FLOOR**2)
+            gain = weights @ products / (weights @ squares)
+    return float(gain) if 0 < gain < math.inf else 1.0
 
 
 def _bounded(rows: Floats) -> Floats:
