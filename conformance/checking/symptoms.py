@@ -8,7 +8,7 @@ import numpy as np
 
 from shampoo_ref.conformance.checking.compare import expected_outputs
 from shampoo_ref.conformance.checking.trial import Trial
-from shampoo_ref.conformance.model import Floats
+from shampoo_ref.conformance.model import FEATURES, Floats
 from shampoo_ref.conformance.ports.plain import frobenius
 
 NO_MATCH = "No known mistake gives this output."
@@ -113,13 +113,18 @@ def _shared_traits(failures: Sequence[Trial], trials: Sequence[Trial]) -> Iterat
     rest = [trial for trial in trials if not trial.is_wrong]
     traits = {id(trial): _traits(trial) for trial in trials}
     # For each trait that the failures share, the passes that have it too.
-    sharing = dict(_limits(failures, rest))
-    for trait in sorted(set.intersection(*(traits[id(trial)] for trial in failures))):
-        sharing[trait] = {trial for trial in rest if trait in traits[id(trial)]}
+    common = sorted(set.intersection(*(traits[id(trial)] for trial in failures)))
+    sharing = {trait: {each for each in rest if trait in traits[id(each)]} for trait in common}
+    sharing |= dict(_limits(failures, rest))
     if (first := min(trial.result.step or 1 for trial in failures)) > 1:
         yield f"only from step {first}"
         rest = [trial for trial in rest if trial.steps + trial.vector.case.steps_taken >= first]
-    while sharing and rest:
+    # A feature takes code of its own, so it is a likelier cause than whatever else a case has.
+    for trait in (f"with {feature}" for feature in FEATURES[1:]):
+        if trait in sharing and (alike := [t for t in rest if t in sharing[trait]]) != rest:
+            yield f"only {trait}"
+            rest = alike
+    while sharing and rest and len(failures) > 1:
         trait = min(sharing, key=lambda trait: len(sharing[trait].intersection(rest)))
         alike = [trial for trial in rest if trial in sharing[trait]]
         share = (len(alike) + len(failures)) / (len(rest) + len(failures))
@@ -160,6 +165,8 @@ def _traits(trial: Trial) -> set[str]:
     traits |= {f"with {name}" for name in (*case.options, *case.features())}
     traits |= {f"with {name}={x}" for name, x in case.options.items() if isinstance(x, str)}
     for track in case.tracks():
+        if trial.is_wrong and case.parameters and track.name != trial.result.quantity:
+            continue
         shape = track.param.shape
         traits.add(f"on arrays of order {len(shape)}")
         traits |= {"on arrays with three or more axes"} if len(shape) > 2 else set()

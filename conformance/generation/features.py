@@ -28,6 +28,8 @@ def models(designer: Designer) -> Iterator[Recipe]:
     if designer.claims.has_feature("several_parameters"):
         yield from _three_alike(designer)
         yield from _many_alike(designer)
+        if designer.claims.has_feature("own_options"):
+            yield from _one_option_apart(designer)
         if designer.claims.has_feature("mixed_shapes"):
             yield from _mixed(designer)
 
@@ -51,9 +53,24 @@ def _three_alike(designer: Designer) -> Iterator[Recipe]:
 
 def _many_alike(designer: Designer) -> Iterator[Recipe]:
     """More than a launch holds, and then a dozen whose gradients and counts of steps differ."""
-    yield _alike(designer, "model", designer.in_turn(0), 70, 3, {"weight_decay": 0.25})
+    made = _alike(designer, "model", designer.in_turn(0), 70, 4, {"weight_decay": 0.25})
+    yield replace(made, **_irregular(designer))
     made = _alike(designer, "model", designer.in_turn(-1), 12, 8, _USUAL | {"graft": ANY_GRAFT})
     yield replace(made, pattern="assorted", **_irregular(designer))
+
+
+def _one_option_apart(designer: Designer) -> Iterator[Recipe]:
+    """Equal shapes, which a bucket would hold together if its key left that option out."""
+    profile = designer.in_turn(0)
+    shape = designer.small_shape(profile, designer.orders[0])
+    shared = {"graft": ANY_GRAFT}
+    base = designer.recipe("model", profile, shape, 5, shared)
+    owns: list[dict[str, Any]] = [{}]
+    for name, values in designer.levels.items():
+        changed = designer.recipe("model", profile, shape, 5, shared | {name: values[-1]}).options
+        if name in changed and changed[name] != base.options.get(name):
+            owns.append({name: changed[name]})
+    yield replace(base, others=(shape,) * (len(owns) - 1), in_turn=tuple(owns))
 
 
 def crowd(designer: Designer) -> Iterator[Recipe]:
@@ -77,7 +94,9 @@ def _irregular(designer: Designer) -> dict[str, Any]:
     if designer.claims.has_feature("missing_gradients"):
         fields["extra"] = "missing_gradients"
     if designer.claims.has_feature("own_options"):
-        fields["own_options"] = {"lr": 0.25}
+        # No launch's size is a multiple of five.
+        names = [name for name in ("lr", "weight_decay") if name in designer.levels]
+        fields["in_turn"] = tuple(dict.fromkeys(names, (at + 2) / 16) for at in range(5))
     return fields
 
 
@@ -98,6 +117,8 @@ _SAVED: list[dict[str, Any]] = [
     {"graft": ANY_GRAFT, "refresh_every": 3, "start_step": 3, "nesterov": True, "block_size": 4},
     {"diagonal": True, "graft_beta": 0.9375},
 ]
+_DOZEN = {"block_size": 2, "refresh_every": 3}
+_SLOW = _USUAL | {"betas": [0.875, 255 / 256]}
 # With F = 3, the next step refreshes after some of these, and needs the stored roots after others.
 _RESUME_AFTER = (1, 4, 5, 7)
 
@@ -106,16 +127,21 @@ def resume(designer: Designer) -> Iterator[Recipe]:
     if not designer.claims.has_feature("resume"):
         return
     saving = {"resume_after": _RESUME_AFTER}
-    # In `mixed`, the state must not come back in the parameters' dtype.
+    # In `mixed`, the state must not come back in the parameters' dtype, which a small ε shows.
     for profile in designer.profiles:
         shape = designer.small_shape(profile, designer.orders[0])
-        yield designer.recipe("resume", profile, shape, 9, _SAVED[0], **saving)
+        sensitive = {"eps": 2.0**-24} if profile == "mixed" else {}
+        yield designer.recipe("resume", profile, shape, 9, _SAVED[0] | sensitive, **saving)
     profile = designer.in_turn(0)
     shape = designer.small_shape(profile, designer.orders[0])
     for options in _SAVED[1:]:
         blocked = (8, 4) if len(shape) == 2 and profile != "bfloat16" else shape
         given = blocked if designer.has("block_size", 4) else shape
         yield designer.recipe("resume", profile, given, 9, options, **saving)
+    if profile != "bfloat16":
+        # A dozen blocks do not sort as their names do, and bfloat16 does not hold the count 259.
+        yield from designer.if_claimed("resume", profile, (8, 6), 6, _DOZEN, resume_after=(1, 4))
+        yield designer.recipe("resume", profile, shape, 266, _SLOW, resume_after=(259,))
     if designer.claims.has_feature("several_parameters"):
         made = _alike(
             designer, "resume", designer.in_turn(-1), 12, 8, _USUAL | {"graft": ANY_GRAFT}
@@ -124,7 +150,11 @@ def resume(designer: Designer) -> Iterator[Recipe]:
 
 
 # Each change of F falls on a step that refreshes under only one of its two values.
-_INTERVALS = ([[1, 2], [9, 3], [15, 4], [21, 1]], [[1, 5], [4, 3], [10, 7]])
+_INTERVALS = (
+    [[1, 2], [9, 3], [15, 4], [21, 1]],
+    [[1, 5], [4, 3], [10, 7]],
+    [[1, 1], [5, 6], [8, 1], [13, 5]],
+)
 
 
 def intervals(designer: Designer) -> Iterator[Recipe]:
@@ -140,6 +170,7 @@ def intervals(designer: Designer) -> Iterator[Recipe]:
 
 # A usual update is then about half of the gap between two numbers of the dtype.
 _NARROW_RATES: dict[NarrowDtype, float] = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+_TINY = 2.0**-13  # Some weights are then below float16's least normal number.
 _OVERFLOWING = 2.0**10  # The squares of such gradients are beyond float16.
 
 
@@ -159,3 +190,19 @@ def narrow(designer: Designer) -> Iterator[Recipe]:
         made = designer.recipe("narrow", profiles[-1], shape, 6, options, param_dtype=dtype)
         saves = designer.claims.has_feature("resume")
         yield replace(made, scale=scale, resume_after=(2, 4) if saves else ())
+        yield from _narrow_with_others(designer, profiles[0], dtype, rate)
+
+
+def _narrow_with_others(
+    designer: Designer, profile: Profile, dtype: NarrowDtype, rate: float
+) -> Iterator[Recipe]:
+    """The carry beside AdamW's step, on float16's subnormal numbers, and in a model."""
+    shape = designer.small_shape(profile, designer.orders[0])
+    adamw = {"lr": rate * 5 / 16, "diagonal": True, "graft_beta": 0.9375}
+    yield from designer.if_claimed("narrow", profile, shape, 6, adamw, param_dtype=dtype)
+    small = {"lr": rate * _TINY}
+    yield designer.recipe("narrow", profile, shape, 6, small, param_dtype=dtype, start_scale=_TINY)
+    if designer.claims.has_feature("several_parameters"):
+        made = designer.recipe("narrow", profile, shape, 6, {"lr": rate}, param_dtype=dtype)
+        has_gaps = designer.claims.has_feature("missing_gradients")
+        yield replace(made, extra="missing_gradients" if has_gaps else "several_parameters")

@@ -124,6 +124,12 @@ def rank_one(grads: Floats, random: RandomState) -> None:
     grads[1:] = grads[1:, :1] * _by_row(grads, rows)
 
 
+def signs(grads: Floats, random: RandomState) -> None:
+    """The entries of each are equally large, and so are those on a factor's diagonal."""
+    sizes = 2.0 ** random.randint(-3, 0, len(grads))
+    grads[...] = (np.sign(grads).T * sizes).T
+
+
 def steady(grads: Floats, random: RandomState) -> None:
     """They hardly change, so no momentum cancels."""
     grads[1:] = grads[0] + grads[1:] / 16
@@ -154,7 +160,7 @@ PATTERNS: dict[str, Callable[[Floats, RandomState], None]] = {
     pattern.__name__: pattern
     for pattern in (
         *(dead_slices, sparse_rows, late_part, paused_part, late_start, pauses),
-        *(diagonal_start, subspace, rank_one, steady, jump, drop, spike, uneven_rows),
+        *(diagonal_start, subspace, rank_one, signs, steady, jump, drop, spike, uneven_rows),
     )
 }
 _OF_LONG_RUNS = {"long_wait": long_wait, "long_pause": long_pause}

@@ -43,7 +43,7 @@ _PARTED_IN_BFLOAT16: list[Plan] = [
     ((98, 46), {"block_size": 49}),
     ((4, 29, 46), {"batch_axes": [0]}),
 ]
-_OF_PARTS = ("dead_slices", "late_part", "paused_part", "jump", "uneven_rows")
+_OF_PARTS = ("dead_slices", "late_part", "paused_part", "signs", "jump", "uneven_rows")
 _SCALES = (2.0**-20, 2.0**-8, 2.0**12)
 
 
@@ -75,7 +75,9 @@ _TENSORS: list[Plan] = [
     ((6, 2, 3), {"merge": "first", "block_size": 3, "refresh_every": 3}),
     ((2, 2, 2, 4, 2), {"merge": 4}),
     ((3, 6, 4), {"max_dim": 5, "relative_ridge": 0.125}),
+    ((7, 7), {"block_size": 5, "max_dim": 3}),
     ((4, 3, 5), {"batch_axes": [1], **_GRAFTED}),
+    ((4, 5, 3), {"batch_axes": [-1]}),
     ((2, 4, 5, 3), {"batch_axes": [0, -1]}),
     ((3, 3, 2, 3), {"batch_axes": [0], "relative_ridge": 0.125}),
     ((6, 2, 3, 2), {"batch_axes": [-1], "merge": "first", "block_size": 3, "p": 3.0}),
@@ -240,8 +242,9 @@ def longest(designer: Designer) -> Iterator[Recipe]:
         if "graft" not in options or "graft" in designer.levels:
             has_bases = designer.algorithm == "soap" and "diagonal" not in options
             pattern = "long_pause" if has_bases else "long_wait"
+            saves = (2049,) * designer.claims.has_feature("resume")
             yield from designer.if_claimed(
-                "longest", profile, shape, steps, options, pattern=pattern
+                "longest", profile, shape, steps, options, pattern=pattern, resume_after=saves
             )
 
 

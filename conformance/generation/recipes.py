@@ -42,7 +42,8 @@ Fit = tuple[int, float] | None
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`extra` names what the case has of protocol 2, and gives it three equal parameters, unless
-    `others` lists the shapes after the first. `scale` and `pattern` change the gradients.
+    `others` lists the shapes after the first. `scale` and `pattern` change the gradients. Every
+    third parameter has `own_options`, or else they take those of `in_turn`.
     """
 
     algorithm: str
@@ -56,7 +57,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     extra: str = ""
     own_options: dict[str, Option] = {}
     others: tuple[tuple[int, ...], ...] = ()
+    in_turn: tuple[dict[str, Option], ...] = ()
     pattern: str = ""
+    start_scale: float = 1.0
     resume_after: tuple[int, ...] = ()
     param_dtype: NarrowDtype | None = None
 
@@ -94,6 +97,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.extra == "nonfinite":
             grads[1][0].flat[-1], grads[-1][self.steps // 2].flat[0] = math.inf, math.nan
         absent = _ABSENT if self.extra == "missing_gradients" else ()
+        own = self.in_turn or ({}, self.own_options, {})
         parameters = [
             Parameter(
                 # In this order, the names are not sorted.
@@ -102,7 +106,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 gradients=[
                     None if (at % 3, k) in absent else Array.of(g) for k, g in enumerate(of)
                 ],
-                options=self.own_options if at % 3 == 1 else {},
+                options=own[at % len(own)],
             )
             for at, of in enumerate(grads)
         ]
@@ -119,7 +123,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if not self.param_dtype:
             return single(random.standard_normal(shape) / 8)
         # Near zero, 16-bit numbers lie so close together that the step's rounding would show.
-        sizes = random.uniform(0.375, 1, shape)
+        sizes = self.start_scale * random.uniform(0.375, 1, shape)
         return narrowed(sizes * random.choice([-1, 1], shape), self.param_dtype)
 
     def _gradients(self, random: np.random.RandomState, at: int, shape: tuple[int, ...]) -> Floats:

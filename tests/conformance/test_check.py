@@ -149,6 +149,7 @@ def test_all_three_reports(tmp_path, capsys):
     ("arguments", "cause"),
     [
         (["--case", "nothing"], "no case matches 'nothing'"),
+        (["--case", "*/real/*"], "need --thorough"),
         (["--world-size", "0"], "at least 1"),
         (["--html", "no/such/folder/r.html"], "its folder does not exist"),
         (["--json", "."], "it is a folder"),

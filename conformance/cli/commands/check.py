@@ -131,7 +131,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         _check_arguments(arguments)
         vectors, targets = _read(arguments), list(_targets(arguments))
-        _check_patterns(arguments.case or [], vectors)
+        _check_patterns(arguments.case or [], vectors, arguments.thorough)
     except ValueError as error:
         arguments.refuse(str(error))
     # A peer may print, and standard output is the report's.
@@ -193,13 +193,16 @@ def _like(source: str) -> list[Vector]:
     return like_vectors(read_description(source))
 
 
-def _check_patterns(patterns: list[str], vectors: list[Vector] | None) -> None:
+def _check_patterns(patterns: list[str], vectors: list[Vector] | None, thorough: bool) -> None:
     """Which cases are generated depends on the port, so a pattern for those is let through."""
+    from shampoo_ref.conformance.generation.recipes import THOROUGH_KINDS
     from shampoo_ref.conformance.generation.suite import KINDS
     from shampoo_ref.conformance.vectors import load_vectors
 
     ids = [vector.case.id for vector in vectors or load_vectors()]
     for pattern in patterns:
+        if not thorough and any(f"/{kind}" in pattern for kind in THOROUGH_KINDS):
+            raise ValueError(f"the cases {pattern!r} need --thorough")
         if not fnmatch.filter(ids, pattern) and (vectors or not any(k in pattern for k in KINDS)):
             raise ValueError(f"no case matches {pattern!r}. Ids look like shampoo/trajectory/tall")
 
