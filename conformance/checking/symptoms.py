@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from shampoo_ref.conformance.checking.compare import expected_outputs
+from shampoo_ref.conformance.checking.compare import expected_outputs, relative_error
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.model import FEATURES, Floats
 from shampoo_ref.conformance.ports.plain import frobenius
@@ -182,12 +182,11 @@ def _traits(trial: Trial) -> set[str]:
 
 
 def _worst_arrays(trial: Trial) -> tuple[Floats, Floats]:
-    """Of the step with the largest error, scaled so that their norms are in range."""
+    """Of the step and the quantity with the largest error, scaled so that their norms are in range."""
     at = int(np.argmax(trial.result.errors))
     answer, wanted = (trial.outputs or [])[at], expected_outputs(trial.vector)[at]
-    found, expected = (
-        np.concatenate([of[name] for name in wanted], axis=None) for of in (answer, wanted)
-    )
+    name = max(wanted, key=lambda name: relative_error(answer[name], wanted[name]))
+    found, expected = answer[name].ravel(), wanted[name].ravel()
     scale = max(np.abs(found).max(), np.abs(expected).max()) or 1
     return found / scale, expected / scale
 

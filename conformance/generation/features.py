@@ -127,11 +127,13 @@ def resume(designer: Designer) -> Iterator[Recipe]:
     if not designer.claims.has_feature("resume"):
         return
     saving = {"resume_after": _RESUME_AFTER}
-    # In `mixed`, the state must not come back in the parameters' dtype, which a small ε shows.
     for profile in designer.profiles:
         shape = designer.small_shape(profile, designer.orders[0])
-        sensitive = {"eps": 2.0**-24} if profile == "mixed" else {}
-        yield designer.recipe("resume", profile, shape, 9, _SAVED[0] | sensitive, **saving)
+        yield designer.recipe("resume", profile, shape, 9, _SAVED[0], **saving)
+    if "mixed" in designer.profiles and designer.algorithm in ("adamw_shampoo", "shampoo"):
+        # Only an ill-conditioned factor shows a state that came back in the parameters' dtype.
+        weak = {"eps": 2.0**-24}
+        yield from designer.if_claimed("resume", "mixed", (9, 1), 9, weak, pattern="drop", **saving)
     profile = designer.in_turn(0)
     shape = designer.small_shape(profile, designer.orders[0])
     for options in _SAVED[1:]:

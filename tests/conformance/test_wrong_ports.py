@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.checking.symptoms import NO_MATCH
@@ -43,7 +44,10 @@ def diagnoses(port, profiles=("float64",)):
 def test_a_wrong_port_fails_with_its_own_diagnosis(family, mistake, profile):
     kind = getattr(mistake, "shows_in", "")
     vectors, patterns = (None, [f"*/{kind}/*"]) if kind else (load_vectors(family), ["*"])
-    report = check_port(mistake(), vectors, [profile], patterns=patterns)
+    port = mistake()
+    claims = replace(port.capabilities(), profiles=[profile])
+    port.capabilities = lambda: claims
+    report = check_port(port, vectors, patterns=patterns)
     assert report.verdict == "failed"
     assert [found.mistake for found in report.diagnoses if found.explanation] == [mistake.__name__]
 
