@@ -182,7 +182,7 @@ def _traits(trial: Trial) -> set[str]:
 
 
 def _worst_arrays(trial: Trial) -> tuple[Floats, Floats]:
-    """Of the step and the quantity with the largest error, scaled so that their norms are in range."""
+    """Of the step and quantity with the largest error, scaled to keep their norms in range."""
     at = int(np.argmax(trial.result.errors))
     answer, wanted = (trial.outputs or [])[at], expected_outputs(trial.vector)[at]
     name = max(wanted, key=lambda name: relative_error(answer[name], wanted[name]))

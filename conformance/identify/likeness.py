@@ -27,6 +27,7 @@ _LOOSEST = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.2}
 # A port's reply may be at most 16 MiB long, and a zero takes little of that.
 _MOST_ENTRIES, _MOST_NONZERO = 1_200_000, 200_000
 _LONGEST_DENSE = 80
+_NUDGE = 1e-6
 
 
 def like_vectors(description: Description) -> list[Vector]:
@@ -87,6 +88,8 @@ def _vector(description: Description, name: str, probe: Probe) -> Vector | None:
     seen = _run(description, probe)
     if not seen or not (tolerance := _tolerance(description, seen)):
         return None
+    if "coupled_decay" in description.conventions and _drift(description, seen) > tolerance / 8:
+        return None
     allowed: dict[Profile, float] = dict.fromkeys(PROFILES, tolerance)
     narrow = msgspec.structs.replace(description, precision="bfloat16")
     if description.algorithm == "muon" and (tolerance := _tolerance(narrow, seen)):
@@ -123,6 +126,14 @@ def _run(description: Description, probe: Probe) -> Observation | None:
     except (ArithmeticError, LookupError, ValueError):
         return None
     return Observation(probe, np.array(params[:-1]), np.diff(params, axis=0))
+
+
+def _drift(description: Description, seen: Observation) -> float:
+    """How far a rounding error takes a run whose parameter feeds back into its gradient."""
+    noise = np.random.default_rng(0).uniform(-1, 1, seen.probe.grads.shape)
+    grads = seen.probe.grads * (1 + _NUDGE * noise)
+    nudged = _run(description, dataclasses.replace(seen.probe, grads=grads))
+    return float(np.max(norms(nudged.updates - seen.updates) / sizes(seen))) if nudged else math.inf
 
 
 def _tolerance(description: Description, seen: Observation) -> float | None:

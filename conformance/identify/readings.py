@@ -47,7 +47,9 @@ def plainest(search: Search, guess: Guess, evidence: Sequence[Observation], fits
     polished = with_fewer_numbers(search, polished, evidence)
     pruned = search.prune(polished, evidence, [name for name in polished if name not in _KEPT])
     rounded = search.round(pruned, evidence)
-    return rounded if not fits or search.is_explained(rounded, evidence) else guess
+    # In 16 bits, noise alone can tip one step either way, so the fresh probes decide.
+    is_noisy = guess.get("precision", "float32") != "float32"
+    return rounded if not fits or is_noisy or search.is_explained(rounded, evidence) else guess
 
 
 def nearest_to(

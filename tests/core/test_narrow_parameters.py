@@ -20,7 +20,7 @@ OPTIONS = {"graft": "adam", "refresh_every": 3, "eps": 1e-6}
 @pytest.mark.without("Core")  # array-api-strict has no float16.
 @pytest.mark.parametrize("large", [False, True])
 def test_float16_follows_the_exact_run(interface, algorithm, large, request):
-    if large:
+    if large and interface.__name__ != "Jax":  # JAX has only one kind of step.
         request.getfixturevalue("screened")
     start, *gradients = draw({"w": (4, 3)}, 31, dtype=np.float16)
     options = supported(algorithm, lr=2e-4, weight_decay=0.5, **OPTIONS)
