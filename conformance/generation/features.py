@@ -148,7 +148,8 @@ def resume(designer: Designer) -> Iterator[Recipe]:
         made = _alike(
             designer, "resume", designer.in_turn(-1), 12, 8, _USUAL | {"graft": ANY_GRAFT}
         )
-        yield replace(made, resume_after=_RESUME_AFTER, **_irregular(designer))
+        early = tuple(k for k in _RESUME_AFTER if k < made.steps)
+        yield replace(made, resume_after=early, **_irregular(designer))
 
 
 # Each change of F falls on a step that refreshes under only one of its two values.

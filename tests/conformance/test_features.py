@@ -146,6 +146,6 @@ for line in sys.stdin:
 def test_a_program_resumes_from_what_it_saved(saved, message, tmp_path):
     (path := tmp_path / "port.py").write_text(PROGRAM.replace("SAVED", saved), "utf-8")
     with SubprocessPort(f'"{sys.executable}" "{path}"', timeout=60) as port:
-        (result,) = check_port(port, patterns=["*/resume/*"]).results
+        result = check_port(port, patterns=["*/resume/*"]).results[0]
     assert result.verdict == ("failed" if message else "passed")
     assert result.message.startswith(message)

@@ -84,7 +84,7 @@ def test_export_writes_plain_json_that_fits_its_schema(tmp_path):
         assert len(file["vectors"]) == len(vectors.load_vectors(name))
         file["vectors"] = file["vectors"][::10]
         validator.validate(file)
-        assert not validator.is_valid(file | {"version": 4})
+        assert not validator.is_valid(file | {"version": 5})
 
 
 def test_export_onto_a_file_names_the_cause(tmp_path, capsys):
