@@ -24,6 +24,8 @@ _UNSTABLE_SHARE = 0.05
 # Beside an unknown cause, a known one must leave only this share of some step's error.
 _PART_RESIDUE = 0.1
 _FEWEST_HELPED, _MOST_PARTS = 3, 3
+_MOST_SAMPLED = 48  # Failures on which each cause is tried as a part.
+_PROBES = 3  # A suspect must reproduce one of the first so many failures.
 _CLEAR = 3  # Times the tolerance.
 _VECTOR_IN_DOUBT = "Our own plain port gives the same output, so the vector itself may be wrong."
 
@@ -39,7 +41,8 @@ class _Evidence:
         self.failures = [trial for trial in self.trials if trial.is_wrong]
         # Just past the tolerance, outputs are near those of any cause that barely matters there.
         clear = [trial for trial in self.failures if trial.excess > _CLEAR and not trial.is_huge]
-        self.probes = sorted(clear, key=lambda trial: trial.vector.case.tier != "trajectory")[:3]
+        self.probes = sorted(clear, key=lambda trial: trial.vector.case.tier != "trajectory")
+        del self.probes[_PROBES:]
         self.algorithm = self.trials[0].result.algorithm
         self._answers: dict[tuple[Suspect, int], Outputs | None] = {}
         self._misses: dict[Suspect, float] = {}
@@ -88,6 +91,8 @@ class _Evidence:
                     return math.inf
                 elif trial.is_small:  # A large or long case may have a cause of its own as well.
                     missed.add(id(trial))
+                    if len(missed) == _PROBES and not shown:
+                        return math.inf
                     if len(missed) > _UNSTABLE_SHARE * len(self.failures) or not self.fails(
                         suspect, trial
                     ):
@@ -146,7 +151,8 @@ class _Evidence:
     def _helped(self, known: Suspect, cause: Cause) -> list[Trial]:
         """The small failures that it brings much nearer. None, if it takes others further away."""
         helped, harmed = [], 0
-        for trial in (trial for trial in self.failures if trial.is_small):
+        small = [trial for trial in self.failures if trial.is_small]
+        for trial in small[:: 1 + len(small) // _MOST_SAMPLED]:
             with contextlib.suppress(LookupError):
                 before, after = (self._step_errors(s, trial) for s in (known, (*known, cause)))
                 harmed += bool(np.any((after > 3 * before) & (after > trial.result.tolerance)))
