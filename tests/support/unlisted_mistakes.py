@@ -67,9 +67,9 @@ class BlocksIgnoreP(Modest, PlainShampoo):
 
 
 class StateSharedByShape(Modest, PlainShampoo):
-    def answer(self, case, profile):
+    def prepare(self, algorithm, options, profile):
         self.shared = {}
-        return super().answer(case, profile)
+        super().prepare(algorithm, options, profile)
 
     def first_state(self, given, block):
         is_cut = self.options.keys() & {"block_size", "batch_axes"}
