@@ -23,7 +23,7 @@ bench: .venv/has-dev
 
 # It uses the packages that $(PYTHON) has, and installs nothing.
 gpu:
-	$(PYTHON) -m benchmarks.gpu --device $(DEVICE) --out $(OUT)
+	$(PYTHON) -m benchmarks.gpu --device $(DEVICE) --out $(OUT) $(ARGS)
 
 .venv/has-%: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"

@@ -68,7 +68,7 @@ class CuPyBackend(Backend):
     def eigh_cost(self, matrices: Array) -> float:
         digits = matrices.device.compute_capability  # Such as "90".
         capability = f"{digits[:-1]}.{digits[-1]}"
-        return gpu.eigh_cost(capability, 8 * matrices.itemsize, matrices.shape[1], is_batched=False)
+        return gpu.eigh_cost(capability, 8 * matrices.itemsize, matrices.shape[1])
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:
         return gpu.STACK_ENTRIES

@@ -1,7 +1,7 @@
 """Ours and the peers at equal settings, each brought to just before the same refresh.
 
-Meta's runs AdamW-style Shampoo, against our core, NumPy and Torch, or on a GPU against CuPy, Torch
-and JAX. Google's has no momentum before preconditioning, so it runs classic Shampoo, against JAX.
+Meta's runs AdamW-style Shampoo, against our core, NumPy and Torch. Google's has no momentum before
+preconditioning, so it runs classic Shampoo, against JAX.
 """
 
 import contextlib
@@ -45,7 +45,6 @@ def is_importable(peer: str) -> bool:
 class Cell:
     workload: Workload
     every: int
-    device: str = "cpu"
 
     @functools.cached_property
     def gradients(self) -> Gradients:
@@ -70,10 +69,8 @@ class Cell:
         # Each would refresh on every start-up step, so they share one start that never does.
         never = self.options("float64") | {"graft": "sgd", "start_step": 10**9}
         build = functools.partial(getattr(our_torch, algorithm), **never)
-        warm = self.warmed(
-            runners.on_torch(build, self.gradients, self.device)
-        ).optimizer.checkpoint()
-        interfaces = ["JAX"] if algorithm == "Shampoo" else self._against_meta()
+        warm = self.warmed(runners.on_torch(build, self.gradients)).optimizer.checkpoint()
+        interfaces = ["JAX"] if algorithm == "Shampoo" else ["core", "NumPy", "Torch"]
         starts = {
             f"{interface} {dtype}": functools.partial(
                 self._start, algorithm, interface, dtype, warm
@@ -83,9 +80,6 @@ class Cell:
         }
         exact = self._start(algorithm, "Torch", "float64", warm, solver="eigh")
         return runners.next_update(exact), starts
-
-    def _against_meta(self) -> list[str]:
-        return ["core", "NumPy", "Torch"] if self.device == "cpu" else ["CuPy", "Torch", "JAX"]
 
     def _start(
         self, algorithm: str, interface: str, dtype: str, warm: sr.Checkpoint, **more: Any
@@ -98,14 +92,11 @@ class Cell:
         if interface == "core":
             return runners.on_core(sr.Optimizer(method), gradients, saved)
         if interface == "JAX":
-            factory = our_jax.shampoo if algorithm == "Shampoo" else our_jax.adamw_shampoo
-            return runners.on_jax(factory(LR, **options), gradients, saved)
+            return runners.on_jax(our_jax.shampoo(LR, **options), gradients, saved)
         if interface == "NumPy":
             adapter, start = our_numpy, runners.on_numpy
-        elif interface == "CuPy":
-            adapter, start = importlib.import_module("shampoo_ref.adapters.cupy"), runners.on_cupy
         else:
-            adapter, start = our_torch, functools.partial(runners.on_torch, device=self.device)
+            adapter, start = our_torch, runners.on_torch
         runner = start(functools.partial(getattr(adapter, algorithm), lr=LR, **options), gradients)
         runner.optimizer.restore(saved)
         return runner
@@ -115,7 +106,7 @@ class Cell:
 
         def start(form: str, dtype: str) -> Runner:
             build = functools.partial(meta_optimizer, self, form, dtype)
-            return self.warmed(runners.on_torch(build, self.gradients, self.device))
+            return self.warmed(runners.on_torch(build, self.gradients))
 
         return {
             f"Meta {dtype} {form}": functools.partial(start, form, dtype)
@@ -216,8 +207,8 @@ class RecommendedCell(Cell):
     them. Torch's fused AdamW, its quickest choice, takes its other parameters.
     """
 
-    def __init__(self, workload: Workload, device: str = "cpu") -> None:
-        super().__init__(workload, RECOMMENDED["refresh_every"], device)
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload, RECOMMENDED["refresh_every"])
 
     def recommended(self, params: list[torch.Tensor], **options: Any) -> Any:
         model = self.workload.model()
@@ -227,7 +218,7 @@ class RecommendedCell(Cell):
         return our_torch.recommended(model, LR, eps=EPS, **options)
 
     def started(self, build: Callable[..., Any]) -> Runner:
-        return self.warmed(runners.on_torch(build, self.gradients, self.device))
+        return self.warmed(runners.on_torch(build, self.gradients))
 
     def exact_for_peer(self) -> np.ndarray:
         plain = {

@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--algorithms", nargs="+", choices=list(CONTESTS), default=list(CONTESTS))
     dtypes = ["float32", "float64"]
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
-    parser.add_argument("--workloads", nargs="+", default=USUAL["cpu"], help=NAMES)
+    parser.add_argument("--workloads", nargs="+", default=USUAL, help=NAMES)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if not importlib.util.find_spec("distributed_shampoo"):

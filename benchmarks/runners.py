@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,12 +14,17 @@ Gradients = list[list[np.ndarray]]  # Sets of them, which a runner cycles throug
 
 
 class Runner(NamedTuple):
-    """`step` returns only when the device has finished. `params` copies them to the host."""
+    """`step` returns only when the device has finished. `params` copies them to the host.
+
+    `arrays` gives the parameters where they lie. `scratch_bytes` is known only to a compiler.
+    """
 
     step: Callable[[], object]
     params: Callable[[], list[np.ndarray]]
     optimizer: Any = None
     compile_seconds: float = 0.0
+    arrays: Callable[[], list[Any]] = list
+    scratch_bytes: float = math.nan
 
 
 def on_core(optimizer: Any, gradients: Gradients, saved: Any = None) -> Runner:
@@ -48,7 +54,7 @@ def on_cupy(build: Callable[..., Any], gradients: Gradients) -> Runner:
         optimizer.step(next(stream))
         cupy.cuda.Device().synchronize()
 
-    return Runner(step, lambda: [param.get() for param in params], optimizer)
+    return Runner(step, lambda: [param.get() for param in params], optimizer, arrays=lambda: params)
 
 
 def on_torch(
@@ -73,7 +79,7 @@ def on_torch(
         wholes = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in params)
         return [x.detach().cpu().numpy().copy() for x in wholes]
 
-    return Runner(step, on_host, optimizer)
+    return Runner(step, on_host, optimizer, arrays=lambda: params)
 
 
 def on_jax(transformation: Any, gradients: Gradients, saved: Any = None) -> Runner:
@@ -91,7 +97,7 @@ def on_jax(transformation: Any, gradients: Gradients, saved: Any = None) -> Runn
         state = transformation.restore(saved, params) if saved else transformation.init(params)
         held = [params, jax.tree.map(jax.numpy.copy, state)]  # No buffer may be donated twice.
         jitted, start = jax.jit(take, donate_argnums=(0, 1)), time.perf_counter()
-        jitted.lower(*held, on_device[0]).compile()
+        compiled = jitted.lower(*held, on_device[0]).compile()
         seconds = time.perf_counter() - start
     stream = itertools.cycle(on_device)
     scope = functools.partial(jax.enable_x64, True) if wide else contextlib.nullcontext
@@ -100,7 +106,13 @@ def on_jax(transformation: Any, gradients: Gradients, saved: Any = None) -> Runn
         with scope():
             held[:] = jax.block_until_ready(jitted(*held, next(stream)))
 
-    return Runner(step, lambda: [*map(np.array, held[0])], compile_seconds=seconds)
+    return Runner(
+        step,
+        lambda: [*map(np.array, held[0])],
+        compile_seconds=seconds,
+        arrays=lambda: held[0],
+        scratch_bytes=compiled.memory_analysis().temp_size_in_bytes,
+    )
 
 
 def next_update(runner: Runner) -> np.ndarray:

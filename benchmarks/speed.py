@@ -42,28 +42,16 @@ def measure(cell: Cell, skip: list[str], rounds: int) -> dict[str, Any]:
             if error < _SAME_COMPUTATION:
                 steps[name] = runner.step
                 found[name] = {"error": error, "compile_s": runner.compile_seconds}
-                found[name] |= _gpu_peak(name, runner.step, cell)
             elif is_peer:
                 print(f"{name} is {error:.1e} from the exact step: left out", file=sys.stderr)
             else:
                 sys.exit(f"{name} is {error:.1e} from the exact step on {cell.workload.name}")
-        if peer == "Meta" and cell.device == "cpu" and "floor" not in skip:
+        if peer == "Meta" and "floor" not in skip:
             steps |= _floors(cell, starts["Torch float64"]().optimizer.summary())
         for name, timing in interleave(steps, cell.every, rounds).items():
             results[name] = {"ms": timing.median, "spread": timing.spread} | found.get(name, {})
     setting = "recommended" if is_recommended else f"F = {cell.every}"
     return {"workload": cell.workload.name, "setting": setting, "of": results}
-
-
-def _gpu_peak(name: str, step: Callable[[], object], cell: Cell) -> dict[str, float]:
-    """Above what was held before an untimed cycle."""
-    if cell.device == "cpu" or not name.startswith(("Torch", "Meta")):
-        return {}
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    for _ in range(cell.every):
-        step()
-    return {"peak_mb": (torch.cuda.max_memory_allocated() - held) / 1e6}
 
 
 def _floors(cell: Cell, summary: Any) -> dict[str, Callable[[], object]]:
@@ -98,7 +86,7 @@ def _floors(cell: Cell, summary: Any) -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", help=NAMES)
+    parser.add_argument("--workloads", nargs="+", default=USUAL, help=NAMES)
     parser.add_argument(
         "--settings",
         nargs="+",
@@ -107,21 +95,20 @@ def main() -> None:
     )
     parser.add_argument("--skip", nargs="+", default=["core"], help="such as NumPy, floor or JAX")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, help="every number; written after each cell")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     for peer, package in PEERS.items():
         if not is_importable(peer):
             print(f"{peer}'s {package} is not importable, so it is left out.")
-    run = {"machine": describe_machine(args.device), "cells": []}
-    for workload in map(by_name, args.workloads or USUAL[args.device]):
+    run = {"machine": describe_machine(), "cells": []}
+    for workload in map(by_name, args.workloads):
         for setting in args.settings:
             print(f"{workload.name}, {setting}", file=sys.stderr)
             if setting == "recommended":
-                cell: Cell = RecommendedCell(workload, args.device)
+                cell: Cell = RecommendedCell(workload)
             else:
-                cell = Cell(workload, int(setting), args.device)
+                cell = Cell(workload, int(setting))
             run["cells"].append(measure(cell, args.skip, args.rounds))
             if args.json:
                 args.json.write_text(json.dumps(run, indent=1))

@@ -16,9 +16,8 @@ RATIOS = {
     "Meta / Torch, float64": ("Meta float64", "Torch float64"),
     "Meta's default / ours": ("Meta float32", "Torch float64"),
     "Google / JAX, float32": ("Google float32", "JAX float32"),
-    "CuPy / Torch, float64": ("CuPy float64", "Torch float64"),
 }
-_COLUMNS = ("core", "NumPy", "CuPy", "Torch", "floor", "Meta", "JAX", "Google")
+_COLUMNS = ("core", "NumPy", "Torch", "floor", "Meta", "JAX", "Google")
 
 
 def tables(run: dict[str, Any]) -> str:
@@ -34,7 +33,7 @@ def plot(run: dict[str, Any], path: Path) -> None:
 
     figure = Figure((13, 3.8), layout="constrained")
     axes, cells = figure.subplots(), run["cells"]
-    shown = {name: ratios for name, ratios in _all_ratios(cells).items() if "CuPy" not in name}
+    shown = _all_ratios(cells)
     for place, (name, ratios) in enumerate(shown.items()):
         at = np.arange(len(cells)) + 0.2 * (place - (len(shown) - 1) / 2)
         axes.bar(at, np.array(ratios) - 1, 0.2, bottom=1, label=name)

@@ -116,10 +116,7 @@ def resnet50() -> Workload:
     return Workload("resnet50", [*convolutions, *norms, (1000, 2048), (1000,)], 1024)
 
 
-USUAL = {
-    "cpu": ["mlp-100", "conv-48", "text-28x6", "text-80x4", "text-144x2", "text-320x1"],
-    "cuda": ["resnet50", "gpt2"],
-}
+USUAL = ["mlp-100", "conv-48", "text-28x6", "text-80x4", "text-144x2", "text-320x1"]
 NAMES = "mlp-WIDTH, conv-WIDTH, text-WIDTHxLAYERS, gpt2 or resnet50"
 
 

@@ -67,7 +67,7 @@ class JaxBackend(Backend):
         if jax.default_backend() == "cpu":
             return cpu.eigh_cost("jax", bits, matrices.shape)
         capability = getattr(jax.local_devices()[0], "compute_capability", None)
-        return gpu.eigh_cost(capability, bits, matrices.shape[1], True) if capability else 0
+        return gpu.eigh_cost(capability, bits, matrices.shape[1]) if capability else 0
 
     def device(self, array: Array) -> Any:
         return None  # The compiler places every array.

@@ -15,7 +15,6 @@ from shampoo_ref.adapters.torch.precision import full_precision
 from shampoo_ref.adapters.tuning import cpu, gpu, threads
 from shampoo_ref.backend import Array, Backend
 
-_BATCHES_EIGH = bool(torch.__version__ >= "2.12")  # On CUDA, at every size.
 # Below this, Torch's own threads do better than ours, which must share the GIL.
 _MIN_FLOPS_PER_WORKER = 1e8
 
@@ -156,7 +155,7 @@ class TorchBackend(Backend):
         bits = 8 * matrices.element_size()
         if matrices.is_cuda:
             capability = "{}.{}".format(*torch.cuda.get_device_capability(matrices.device))
-            return gpu.eigh_cost(capability, bits, matrices.shape[1], _BATCHES_EIGH)
+            return gpu.eigh_cost(capability, bits, matrices.shape[1])
         return cpu.eigh_cost("torch", bits, matrices.shape) if matrices.is_cpu else 0
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:

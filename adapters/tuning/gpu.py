@@ -13,12 +13,9 @@ _FAST_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")
 # Up to this size, every library decomposes a whole stack in one quick call.
 MOST_FOR_JACOBI = 32
 _FILLS_THE_GPU = 2048
-_BATCHED_EIGH_IN_PRODUCTS = 60
 
 
-def eigh_cost(compute_capability: str, bits: int, size: int, is_batched: bool) -> float:
-    """In batched products. Any number of them should beat an `eigh` call for each matrix."""
+def eigh_cost(compute_capability: str, bits: int, size: int) -> float:
+    """In batched products. Where those are fast, the longest iteration beats `eigh`."""
     fast_products = bits == 32 or compute_capability in _FAST_FLOAT64
-    if not (fast_products and MOST_FOR_JACOBI < size <= _FILLS_THE_GPU):
-        return 0
-    return _BATCHED_EIGH_IN_PRODUCTS if is_batched else math.inf
+    return math.inf if fast_products and MOST_FOR_JACOBI < size <= _FILLS_THE_GPU else 0

@@ -36,7 +36,7 @@ def test_make_gpu_needs_only_the_packages_that_it_lists(pytestconfig, tmp_path):
     words = {word for command in gpu.checks("cpu", tmp_path).values() for word in command}
     collect = ["pytest", "--collect-only", "--disable-plugin-autoload"]
     collect += sorted(word for word in words if word.endswith(".py"))
-    speed = gpu.timed("cpu", tmp_path)["speed"][1:]
+    speed = [*gpu.timed("cpu", tmp_path)["jax"][1:], "--refresh-every=2"]
     for command in (collect, speed):
         run = subprocess.run(
             [sys.executable, "-c", BLOCKED, *command],
@@ -45,4 +45,4 @@ def test_make_gpu_needs_only_the_packages_that_it_lists(pytestconfig, tmp_path):
             cwd=pytestconfig.rootpath,
         )
         assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]
-    assert "Torch float64" in (tmp_path / "speed.json").read_text()
+    assert "JAX float64" in (tmp_path / "jax.json").read_text()

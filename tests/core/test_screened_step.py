@@ -204,7 +204,7 @@ def test_a_torn_step_says_so_until_the_optimizer_is_restored(interface, screened
     np.testing.assert_equal(run.step(gradients[1]).snapshot(), unbroken.snapshot())
 
 
-@in_place
+@pytest.mark.without("Core", "Jax", "CuPy", "TorchCuda")
 def test_a_large_step_computes_and_writes_on_threads(interface, monkeypatch):
     gradients = draw(dict.fromkeys("abcd", (256, 512)), 2)
     options = {"lr": 1.0, "block_size": 256, "eps": 1.0}

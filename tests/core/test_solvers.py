@@ -1,6 +1,5 @@
 """The Newton–Schulz solver: the same vectors, the same tolerances, and `eigh` where it misses."""
 
-import functools
 import importlib
 
 import numpy as np
@@ -147,7 +146,6 @@ def test_on_a_cpu_the_default_iterates_only_where_that_pays(count, dtype, relati
 
 
 def test_on_a_gpu_the_default_depends_on_the_device_and_the_size():
-    looped = functools.partial(gpu.eigh_cost, is_batched=False)
-    assert looped("9.0", 64, 1024) == looped("8.9", 32, 1024) == np.inf
-    assert looped("9.0", 64, 32) == looped("9.0", 64, 4096) == looped("8.9", 64, 1024) == 0
-    assert 0 < gpu.eigh_cost("9.0", 64, 1024, is_batched=True) < np.inf
+    cost = gpu.eigh_cost
+    assert cost("9.0", 64, 1024) == cost("8.9", 32, 1024) == np.inf
+    assert cost("9.0", 64, 32) == cost("9.0", 64, 4096) == cost("8.9", 64, 1024) == 0

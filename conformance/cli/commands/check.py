@@ -208,12 +208,12 @@ def _check_patterns(patterns: list[str], vectors: list[Vector] | None, thorough:
 
 
 def _targets(arguments: argparse.Namespace) -> Iterator[Target]:
-    is_long = not (arguments.case or arguments.vectors or arguments.like or arguments.device)
+    is_long = not (arguments.case or arguments.vectors or arguments.like)
     for name in dict.fromkeys(arguments.backend) if _names_a_target(arguments) else backends.NAMES:
-        port = backends.open_backend(name, arguments.device, arguments.solver)
         if name == "jax" and is_long:
-            yield Target(name, _pooled(port, arguments.solver))
+            yield Target(name, pooled_jax(arguments.device, arguments.solver))
         else:
+            port = backends.open_backend(name, arguments.device, arguments.solver)
             yield Target(name, contextlib.nullcontext(port))
     if arguments.world_size:
         yield Target(f"torch, {arguments.world_size} processes", _sharded(arguments.world_size))
@@ -243,17 +243,6 @@ def _as_it_comes(name: str) -> Iterator[Port]:
     from shampoo_ref.conformance.identify.boxes import BoxPort
 
     yield BoxPort(LIBRARIES[name].load(), name, LIBRARIES[name].version())
-
-
-@contextlib.contextmanager
-def _pooled(port: Port, solver: str | None) -> Iterator[Port]:
-    port.capabilities()  # It raises if JAX is missing.
-    import jax
-
-    with (
-        pooled_jax(solver) if jax.default_backend() == "cpu" else contextlib.nullcontext(port) as it
-    ):
-        yield it
 
 
 @contextlib.contextmanager
