@@ -1,5 +1,6 @@
 """CuPy's side of the core's seams."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,34 @@ import cupyx
 
 from shampoo_ref.adapters.tuning import gpu
 from shampoo_ref.backend import Array, Backend
+
+# Each takes one pass through memory, where CuPy's operators would take three or four.
+_BLEND = cupy.ElementwiseKernel(
+    "T old, T keep, T fresh, T weight", "T out", "out = keep * old + weight * fresh", "blend"
+)
+_BLEND_SQUARES = cupy.ElementwiseKernel(
+    "T old, T keep, T fresh, T weight",
+    "T out",
+    "out = keep * old + weight * (fresh * fresh)",
+    "blend_squares",
+)
+_OVER_ROOT = cupy.ElementwiseKernel(
+    "T gain, T stack, T squares, T eps",
+    "T out",
+    "out = gain * stack / (sqrt(squares) + eps)",
+    "over_root",
+)
+
+
+def _suit_a_kernel(*operands: Array) -> bool:
+    """A kernel takes numbers, and arrays of one floating dtype."""
+    dtypes = [operand.dtype for operand in operands if isinstance(operand, cupy.ndarray)]
+    return len(set(dtypes)) == 1 and dtypes[0].kind == "f"
+
+
+def _as_matrices(stack: Array) -> Array:
+    """CuPy gives each result of a reduction to one multiprocessor, so rows go first."""
+    return stack.reshape(len(stack), stack.shape[1], math.prod(stack.shape[2:]))
 
 
 class CuPyBackend(Backend):
@@ -45,6 +74,36 @@ class CuPyBackend(Backend):
 
     def read(self, scalars: Sequence[Array]) -> list[float]:
         return list(cupy.stack(scalars).tolist()) if scalars else []
+
+    def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
+        operands = old, keep, new, weight
+        return _BLEND(*operands) if _suit_a_kernel(*operands) else super().blend(*operands)
+
+    def combine(self, weights: Sequence[float], arrays: Sequence[Array]) -> Array:
+        total, keep = arrays[0], weights[0]
+        for weight, array in zip(weights[1:], arrays[1:], strict=True):
+            total, keep = self.blend(total, keep, array, weight), 1
+        return total if keep == 1 else keep * total
+
+    def blend_squares(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
+        operands = old, keep, new, weight
+        if _suit_a_kernel(*operands):
+            return _BLEND_SQUARES(*operands)
+        return super().blend_squares(*operands)
+
+    def over_root(self, gain: Array, stack: Array, squares: Array, eps: Array) -> Array:
+        operands = gain, stack, squares, eps
+        return _OVER_ROOT(*operands) if _suit_a_kernel(*operands) else super().over_root(*operands)
+
+    def peaks(self, stack: Array) -> Array:
+        if stack.ndim < 3:
+            return super().peaks(stack)
+        return abs(_as_matrices(stack)).max(axis=2).max(axis=1)
+
+    def norms(self, stack: Array) -> Array:
+        if stack.ndim < 3:
+            return super().norms(stack)
+        return cupy.sqrt(cupy.square(_as_matrices(stack)).sum(axis=2).sum(axis=1))
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)

@@ -77,6 +77,16 @@ class TorchBackend(Backend):
         norm = torch.linalg.vector_norm(array)
         return norm.item() if array.is_cpu else norm
 
+    def magnitudes(self, arrays: Sequence[Array], device: Any) -> list[Array]:
+        if device.type == "cuda" and arrays and hasattr(torch, "_foreach_norm"):
+            return kernels.norms_together(arrays)
+        return super().magnitudes(arrays, device)
+
+    def peaks(self, stack: Array) -> Array:
+        if stack.is_cpu:  # There, the one pass of this norm is slower than two.
+            return super().peaks(stack)
+        return torch.linalg.vector_norm(stack, math.inf, dim=tuple(range(1, stack.ndim)))
+
     def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
         if kernels.is_average(keep, weight):
             return torch.lerp(old, new, weight)

@@ -1,6 +1,7 @@
-"""Products that are faster on a CPU than Torch's own batched one."""
+"""Products and norms that are faster than Torch's plain ones."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -48,6 +49,15 @@ def gram(rows: Tensor) -> Tensor:
         result[:, top:bottom, :bottom] = strip
         result[:, :top, top:bottom] = strip[:, :, :top].mT
     return result
+
+
+def norms_together(arrays: Sequence[Tensor]) -> list[Tensor]:
+    """A GPU finds all the norms of one dtype in a few launches."""
+    norms: dict[int, Tensor] = {}
+    for dtype in {array.dtype for array in arrays}:
+        alike = {at: array for at, array in enumerate(arrays) if array.dtype == dtype}
+        norms.update(zip(alike, torch._foreach_norm(list(alike.values())), strict=True))
+    return [norms[at] for at in range(len(arrays))]
 
 
 def _suits_strips(rows: Tensor, size: int) -> bool:

@@ -1,5 +1,6 @@
 """What a backend may make faster. An override here changes nothing but time and rounding."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
@@ -45,6 +46,14 @@ class Tuning:
     def magnitude(self, array: Array) -> Array:
         """A whole array's norm, to `read`. It is infinite if the squares overflow."""
         return self.xp.sum(array * array) ** 0.5
+
+    def magnitudes(self, arrays: Sequence[Array], device: Any) -> list[Array]:
+        costs = [math.prod(array.shape) for array in arrays]
+        return self.map(self.magnitude, arrays, costs, device)
+
+    def peaks(self, stack: Array) -> Array:
+        """Each block's largest absolute entry."""
+        return self.xp.max(self.xp.abs(stack), axis=tuple(range(1, stack.ndim)))
 
     def norms(self, stack: Array) -> Array:
         """Each block's Frobenius norm. The squares may overflow or underflow."""

@@ -54,9 +54,9 @@ def block_norms(backend: Backend, stack: Array) -> Array:
     if backend.looks_freely(stack) and backend.are_moderate(norms := backend.norms(stack)):
         return norms
     xp = backend.xp
-    peak = xp.max(xp.abs(stack), axis=tuple(range(1, stack.ndim)), keepdims=True)
-    peak = peak + xp.finfo(stack.dtype).smallest_normal
-    return xp.reshape(peak, (-1,)) * backend.norms(backend.divide(stack, peak))
+    peaks = backend.peaks(stack) + xp.finfo(stack.dtype).smallest_normal
+    each = (stack.shape[0],) + (1,) * (stack.ndim - 1)
+    return peaks * backend.norms(backend.divide(stack, xp.reshape(peaks, each)))
 
 
 def scale_blocks(backend: Backend, stack: Array, scales: Array) -> Array:

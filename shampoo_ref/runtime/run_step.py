@@ -25,7 +25,8 @@ _LOGGING = threading.Lock()
 class _Result(NamedTuple):
     update: Array
     entries: Entries
-    norms: dict[str, Array]  # Of the update, and of each entry that is new.
+    # Of the update, and of each entry that is new. None is unmeasured.
+    norms: dict[str, Array]
     logs: Entries
 
 
@@ -97,11 +98,11 @@ class _WholeStep:
         if number in self.staged:
             update, entries, norms, logs = self.staged.pop(number)
         else:
-            (result,) = self._checked([number], [self._compute(number, True)])
-            update, entries, norms, logs = result
+            update, entries, norms, logs = self._compute_in_place(number)
         held = self.state.stacks[number]
         self.state.torn = self.model.in_place
-        self.state.stacks[number] = held._replace(entries=entries, norms={**held.norms, **norms})
+        known = {name: x for name, x in {**held.norms, **norms}.items() if x is not None}
+        self.state.stacks[number] = held._replace(entries=entries, norms=known)
         for piece, rows in scatter(self.backend, held.stack, update):
             self.model.receive(piece, rows)
         if logs:
@@ -111,7 +112,18 @@ class _WholeStep:
             for piece in held.stack.pieces:
                 self.state.logbook.pop(self.state.slots[piece.member].name, None)
 
-    def _compute(self, number: int, in_place: bool = False) -> _Result:
+    def _compute_in_place(self, number: int) -> _Result:
+        """The screen has vouched for all but the solver.
+
+        So where a look at the result would wait for the device, only a refresh takes one.
+        """
+        method, k = self._method_and_k(number)
+        entries = self.state.stacks[number].entries.values()
+        if method.refreshes(k) or all(map(self.backend.looks_freely, entries)):
+            return self._checked([number], [self._compute(number, in_place=True)])[0]
+        return self._compute(number, in_place=True, measures=False)
+
+    def _compute(self, number: int, in_place: bool = False, measures: bool = True) -> _Result:
         backend, (stack, device, old, *_) = self.backend, self.state.stacks[number]
         method, k = self._method_and_k(number)
         dtype = getattr(backend.xp, method.state_dtype)
@@ -129,7 +141,7 @@ class _WholeStep:
             for name, array in result.items():
                 if name in old and array is not old[name]:
                     if guards.is_real(backend.xp, array.dtype):
-                        norms[name] = backend.magnitude(array)
+                        norms[name] = backend.magnitude(array) if measures else None
                     if in_place:
                         self.state.torn = True
                         old[name][...] = array
@@ -137,7 +149,8 @@ class _WholeStep:
 
         update, entries = advance_with_carry(method, step, old, stack.narrow, store=store)
         logs = metrics.take_logs(entries) if method.log_metrics else {}
-        return _Result(update, entries, norms | {"update": backend.magnitude(update)}, logs)
+        norms["update"] = backend.magnitude(update) if measures else None
+        return _Result(update, entries, norms, logs)
 
     def _checked(self, numbers: Sequence[int], results: Sequence[_Result]) -> list[_Result]:
         """The results with their norms on the host, from one read. Most need no closer look."""

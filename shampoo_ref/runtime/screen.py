@@ -124,8 +124,7 @@ def _parts(array: Array) -> list[Array]:
 def _measure(backend: Backend, arrays: Mapping[Any, list[Array]], device: Any) -> dict[Any, float]:
     """For each key, the sum of its arrays' norms, from one read."""
     flat = [part for parts in arrays.values() for part in parts]
-    costs = [math.prod(part.shape) for part in flat]
-    norms = iter(backend.read(backend.map(backend.magnitude, flat, costs, device)))
+    norms = iter(backend.read(backend.magnitudes(flat, device)))
     return {key: sum(next(norms) for _ in parts) for key, parts in arrays.items()}
 
 

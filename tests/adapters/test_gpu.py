@@ -103,7 +103,10 @@ class HostReads(TorchFunctionMode):
         return function(*args, **(options or {}))
 
 
-def test_a_step_without_a_refresh_reads_from_the_gpu_once():
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_step_without_a_refresh_reads_from_the_gpu_once(is_large, request):
+    if is_large:
+        request.getfixturevalue("screened")
     params = [torch.ones(3, size, device="cuda", requires_grad=True) for size in range(1, 9)]
     optimizer = torch_adapter.AdamWShampoo(params, refresh_every=3)
     for param in params:
@@ -113,6 +116,21 @@ def test_a_step_without_a_refresh_reads_from_the_gpu_once():
     with HostReads() as reads:
         optimizer.step()
     assert reads.count == 1
+
+
+def test_a_step_that_is_not_measured_forgets_the_norms_that_it_outdates(screened):
+    run = CuPy("Shampoo", {"w": START["w"]}, refresh_every=2)
+    run.step(*({"w": gradient["w"]} for gradient in GRADIENTS[:3]))
+    (held,) = run.optimizer.state.stacks
+    assert {"root0", "root1"} == held.norms.keys()
+
+
+def test_torch_measures_arrays_of_several_dtypes_with_or_without_foreach(monkeypatch):
+    dtypes = [torch.float32, torch.float64] * 2
+    arrays = [torch.full((4,), 1.0 + at, dtype=x, device="cuda") for at, x in enumerate(dtypes)]
+    assert BACKEND.read(BACKEND.magnitudes(arrays, arrays[0].device)) == [2, 4, 6, 8]
+    monkeypatch.delattr(torch, "_foreach_norm")
+    assert BACKEND.read(BACKEND.magnitudes(arrays, arrays[0].device)) == [2, 4, 6, 8]
 
 
 def test_tf32_and_autocast_change_nothing(algorithm, request):

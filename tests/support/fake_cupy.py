@@ -147,6 +147,19 @@ def _from_anywhere(function):
     return call
 
 
+def ElementwiseKernel(inputs, output, operation, name):
+    """Only for an operation that is also Python, on operands of the one type T."""
+    names = [declaration.split()[1] for declaration in inputs.split(",")]
+
+    def compute(*operands):
+        (dtype,) = {operand.dtype for operand in operands if isinstance(operand, np.ndarray)}
+        values = {n: np.asarray(x, dtype) for n, x in zip(names, operands, strict=True)}
+        exec(operation, {"sqrt": np.sqrt}, values)
+        return values[output.split()[1]]
+
+    return _on_device(compute)
+
+
 def _add_methods():
     for name in _METHODS.split():
         setattr(ndarray, name, _on_device(getattr(np.ndarray, name)))
@@ -170,8 +183,9 @@ def _names_of(library, names):
 def contents():
     """The names in each module."""
     standard = {name for name in array_api_strict.__all__ if not name.startswith("_")} - _ABSENT
+    classes = {"ndarray": ndarray, "ElementwiseKernel": ElementwiseKernel}
     return {
-        "cupy": _names_of(np, [*standard, *_BEYOND_THE_STANDARD.split()]) | {"ndarray": ndarray},
+        "cupy": _names_of(np, [*standard, *_BEYOND_THE_STANDARD.split()]) | classes,
         "cupy.linalg": _names_of(np.linalg, _LINALG.split()),
         "cupy.fft": _names_of(np.fft, np.fft.__all__),
         "cupy.cuda": {"Device": Device},
