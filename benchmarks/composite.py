@@ -27,7 +27,7 @@ from benchmarks import composite_problems as problems
 from benchmarks.timing import interleave, table
 from shampoo_ref.adapters.jax.backend import JaxBackend
 from shampoo_ref.adapters.torch.backend import TorchBackend
-from shampoo_ref.algorithms.step import Step
+from shampoo_ref.algorithms.method import Step
 from shampoo_ref.backend import Backend
 
 ACCURACY = 1e-9

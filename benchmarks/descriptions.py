@@ -18,9 +18,8 @@ import numpy as np
 from shampoo_ref.conformance.conventions import acting, port_with
 from shampoo_ref.conformance.family import family_for, load_family
 from shampoo_ref.conformance.identify import Identification, identify
-from shampoo_ref.conformance.identify.boxes import Unanswered, box_of
+from shampoo_ref.conformance.identify.boxes import Probe, Unanswered, box_of
 from shampoo_ref.conformance.identify.prediction import judge
-from shampoo_ref.conformance.identify.probes import Probe
 from shampoo_ref.conformance.model import Description, Floats
 from shampoo_ref.conformance.ports.plain import PlainPort, Run
 from tests.support import random_descriptions, strangers, unlisted_mistakes

@@ -18,7 +18,7 @@ from benchmarks.memory import peak_megabytes
 from benchmarks.timing import Timing, interleave, table
 from benchmarks.workloads import by_name, transformer
 from shampoo_ref.adapters.torch import AdamWShampoo
-from shampoo_ref.conformance.ports.ranks import ranks
+from shampoo_ref.conformance.ports.sharded import ranks
 from shampoo_ref.recipe.settings import RECOMMENDED
 
 _STEPS_PER_SAMPLE = 2

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
 from shampoo_ref.conformance.checking.fuzzing import fresh
+from shampoo_ref.conformance.checking.results import expected_outputs, worst_error
 from shampoo_ref.conformance.family import family_names, family_of, load_family
 from shampoo_ref.conformance.generation.design import designers
 from shampoo_ref.conformance.generation.suite import EVERYTHING, entries

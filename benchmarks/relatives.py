@@ -26,7 +26,7 @@ from benchmarks.workloads import NAMES, USUAL, Workload, by_name
 from shampoo_ref.adapters import jax as our_jax
 from shampoo_ref.adapters import numpy as our_numpy
 from shampoo_ref.adapters import torch as our_torch
-from shampoo_ref.conformance.oracle.run import block_indices
+from shampoo_ref.conformance.oracle.exact import block_indices
 
 LR, BETAS, EVERY = 2.0**-6, (0.875, 0.9375), 10
 # optax corrects the bias of Nesterov's two terms apart, so only plain momentum is the same.

@@ -16,8 +16,7 @@ import numpy as np
 
 from benchmarks.gpu import backends
 from benchmarks.timing import interleave, table
-from shampoo_ref.linalg.roots import ridge_floor
-from shampoo_ref.linalg.solver_choice import inverse_root
+from shampoo_ref.linalg.roots import inverse_root, ridge_floor
 
 SOLVERS = ("eigh", "newton_schulz", "auto")
 _ENTRIES = {"cuda": 2**23, "cpu": 2**18}  # Of one stack.

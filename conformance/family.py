@@ -13,7 +13,7 @@ from types import ModuleType
 from shampoo_ref.conformance import families
 from shampoo_ref.conformance.generation.drafts import Draft
 from shampoo_ref.conformance.model import Case
-from shampoo_ref.conformance.oracle.run import Oracle
+from shampoo_ref.conformance.oracle.exact import Oracle
 from shampoo_ref.conformance.ports.plain import PlainPort
 
 _COMPOSITE = {"l1", "l2_norm", "squared_l2", "radius", "lower", "upper"}

@@ -11,13 +11,11 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from shampoo_ref.conformance.checking.claims import coverage, extent, refuse_unknown
-from shampoo_ref.conformance.checking.diagnosis import diagnose
-from shampoo_ref.conformance.checking.runner import attempt
+from shampoo_ref.conformance.checking.diagnosis import diagnose, diagnose_unlike
+from shampoo_ref.conformance.checking.runner import attempt, coverage, extent, refuse_unknown
 from shampoo_ref.conformance.checking.trial import describe
-from shampoo_ref.conformance.checking.unlikeness import diagnose_unlike
 from shampoo_ref.conformance.generation.suite import Entry, entries
-from shampoo_ref.conformance.identify.likeness import like_vectors
+from shampoo_ref.conformance.identify.confirmation import like_vectors
 from shampoo_ref.conformance.identify.storing import read_description
 from shampoo_ref.conformance.port import NotCovered, Port
 from shampoo_ref.conformance.ports.protocol import SubprocessPort

@@ -8,9 +8,9 @@ import numpy as np
 from shampoo_ref.algorithms.declarations import without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Shape
-from shampoo_ref.conformance.checking import tracing
+from shampoo_ref.conformance.checking import audit, tracing
 from shampoo_ref.conformance.checking.tracing import History, Inputs
-from shampoo_ref.runtime.run_stack import blame
+from shampoo_ref.runtime.stages import blame
 from shampoo_ref.runtime.state import template
 
 SHAPES = ((4,), (5, 3), (3, 2, 4))
@@ -48,15 +48,20 @@ def check_variant(
     method = method.with_traced({"log_metrics": False})
     runners, skipped = tracing.runners(backends)
     errors: dict[str, float] = {}
+    accepted = []
     for shape in shapes:
+        inputs = Inputs.seeded(tuple(shape) or (1,), steps)
         try:
-            found = _check_shape(method, Inputs.seeded(tuple(shape) or (1,), steps), runners)
+            found = _check_shape(method, inputs, runners)
         except ValueError as refusal:
             skipped[f"shape {shape}"] = str(refusal)
         else:
+            accepted.append(inputs)
             errors = {name: max(error, errors.get(name, 0)) for name, error in found.items()}
     if all(f"shape {shape}" in skipped for shape in shapes):
         raise ValueError(f"every shape was refused: {skipped[f'shape {shapes[0]}']}")
+    audit.require_every_entry_used(method, accepted)
+    audit.warn_of_idle_overrides(method, accepted)
     return Agreement(errors, skipped)
 
 

@@ -3,12 +3,12 @@
 import os
 
 from shampoo_ref import methods, variants
-from shampoo_ref.algorithms.presets import ALGOPERF
+from shampoo_ref.algorithms.shampoo_options import ALGOPERF
 from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError
 from shampoo_ref.runtime.fork import Fork
 from shampoo_ref.runtime.guards import NonFiniteError
 from shampoo_ref.runtime.pure import Optimizer, from_method
-from shampoo_ref.runtime.run_stack import StageError
+from shampoo_ref.runtime.stages import StageError
 from shampoo_ref.runtime.state import State
 
 # Without symlinks, as on Windows, Git writes the links to adapters/ and conformance/ as files.

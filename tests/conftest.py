@@ -42,7 +42,7 @@ def screened(monkeypatch):
     from shampoo_ref.runtime import screen
 
     monkeypatch.setattr(Backend, "small_model", lambda self, device: 0)
-    monkeypatch.setattr("shampoo_ref.adapters.tuning.gpu.SMALL_MODEL", 0)
+    monkeypatch.setattr("shampoo_ref.adapters.tuning.GPU_SMALL_MODEL", 0)
     monkeypatch.setattr(screen, "unvouched", spy := mock.Mock(wraps=screen.unvouched))
     yield
     assert spy.called, "no step took the path of a large model"

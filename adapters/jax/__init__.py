@@ -1,11 +1,9 @@
 """optax transformations: `recommended(3e-3)`, or `adamw_shampoo(0.02, b1=0.95, b2=0.95)`."""
 
 from shampoo_ref import methods
-from shampoo_ref.adapters.jax.arguments import from_method
-from shampoo_ref.adapters.jax.partition import mixed
-from shampoo_ref.adapters.jax.recipe import recommended
+from shampoo_ref.adapters.jax.recipe import mixed, recommended
 from shampoo_ref.adapters.jax.state import ShampooState
-from shampoo_ref.adapters.jax.transformation import Transformation
+from shampoo_ref.adapters.jax.transformation import Transformation, from_method
 
 adamw_shampoo = from_method(methods.AdamWShampoo)
 shampoo = from_method(methods.Shampoo)

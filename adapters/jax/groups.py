@@ -14,8 +14,6 @@ from shampoo_ref.recipe.roles import matching
 from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.layout import Slot, narrow_name
 
-OPTAX_NAMES = {"lr": ("learning_rate",), "betas": ("b1", "b2")}
-
 Settings = Mapping[str, Any]  # Options, as optax spells them.
 # From a tree to the overrides of some of its leaves, by name. They may include a "role".
 Rule = Callable[[Tree], Mapping[str, Settings]]
@@ -55,7 +53,8 @@ class Options:
             given = {key: value for each in found for key, value in each.get(name, {}).items()}
             own = without(given, "role")
             key = tuple((option, _identity(own[option])) for option in sorted(own))
-            if (number := numbers.setdefault(key, len(groups))) == len(groups):
+            number = numbers.setdefault(key, len(groups))
+            if number == len(groups):
                 try:
                     groups.append(_split(self.method_class, {**self.given, **own}))
                 except (TypeError, ValueError) as error:
@@ -107,12 +106,21 @@ def by_mask(mask: Any) -> Rule:
     return rule
 
 
+def optax_names(method_class: type[Method], name: str) -> tuple[str, ...]:
+    """How optax spells an option. It has one argument for each of the betas."""
+    default = method_class.declarations()[name].default
+    if name == "betas" and isinstance(default, tuple):
+        return tuple(f"b{at + 1}" for at in range(len(default)))
+    return ("learning_rate",) if name == "lr" else (name,)
+
+
 def refuse_unknown(method_class: type[Method], names: Any) -> None:
     declared = method_class.declarations()
-    known = {spelled for name in declared for spelled in OPTAX_NAMES.get(name, [name])}
+    known = {spelled for name in declared for spelled in optax_names(method_class, name)}
     for name in set(names) - known:
         if name in declared:
-            raise TypeError(f"in optax, {name} is spelled {' and '.join(OPTAX_NAMES[name])}")
+            spelling = " and ".join(optax_names(method_class, name))
+            raise TypeError(f"in optax, {name} is spelled {spelling}")
         method_class.create(**{name: None})  # It raises, and lists the options.
 
 
@@ -123,8 +131,8 @@ def _split(method_class: type[Method], spelled: Settings) -> tuple[Method, dict[
     if given.get("state_device") is not None:
         raise ValueError("in JAX the compiler places the state, so state_device must be None")
     given["lr"] = given.pop("learning_rate")
-    if "b1" in given:
-        given["betas"] = given.pop("b1"), given.pop("b2")
+    if "betas" in method_class.declarations() and "betas" not in given:
+        given["betas"] = tuple(map(given.pop, optax_names(method_class, "betas")))
     varying, checkable = {}, {}
     for name, value in given.items():
         leaves = jax.tree.leaves(value)

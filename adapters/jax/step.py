@@ -16,17 +16,158 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 from shampoo_ref.adapters.jax import mesh as meshes
-from shampoo_ref.adapters.jax import stacks
-from shampoo_ref.adapters.jax.backend import BACKEND, precision
-from shampoo_ref.adapters.jax.stacks import Blocks, Setting
+from shampoo_ref.adapters.jax.backend import BACKEND, pack, precision, unpack
 from shampoo_ref.adapters.jax.state import ShampooState, key_of, stacks_of
-from shampoo_ref.algorithms.method import Method
+from shampoo_ref.adapters.tuning import GPU_STACK_ENTRIES
+from shampoo_ref.algorithms.method import LOG, Method, Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
 from shampoo_ref.runtime.blocks import assemble, by_region, rows_of
-from shampoo_ref.runtime.layout import Piece, Slot, Stack, identities
+from shampoo_ref.runtime.layout import Piece, Slot, Stack, block_entries, identities
+from shampoo_ref.runtime.stages import advance_with_carry
+
+# One stack's part of the compiled step. A large stack goes in parts, which need little scratch.
+
+TOO_LONG = "too long"  # The fault of an update that is finite, but could overflow its parameter.
+
+_LARGE_ENTRIES = 2**20
+_CPU_PART_ENTRIES = 2**18
+
+
+class Blocks(NamedTuple):
+    """Arrays with a stack's block axis first."""
+
+    entries: Entries
+    moves: Array  # The gradient, until the update takes its place.
+    param: Array
+    faults: Entries  # For each entry and the update, which blocks are not finite.
+    identities: Array
+    extras: Entries
+
+
+class Setting(NamedTuple):
+    """What all the blocks of a stack share. The method's options may be traced."""
+
+    method: Method
+    k: Array
+    room: float  # The norm of a block's update must be below this.
+    narrow: str
+    numbers: Entries  # The extra inputs that are not arrays.
+
+
+def is_large(method: Method, blocks: Blocks) -> bool:
+    return len(blocks.moves) * _block_entries(method, blocks) >= _LARGE_ENTRIES
+
+
+def advance_whole(setting: Setting, blocks: Blocks) -> Blocks:
+    """The entries that change, the update, and the faults."""
+    method, k, room, narrow, numbers = setting
+    grad, param = jax.tree.map(lambda x: x.astype(method.state_dtype), (blocks.moves, blocks.param))
+    context = Step(BACKEND, len(grad), grad.shape[1:], grad.dtype, None, k, grad, param)
+    context.identities = lambda: blocks.identities
+    context.extras = {n: jnp.asarray(x, grad.dtype) for n, x in (blocks.extras | numbers).items()}
+    before = _unpacked(blocks.entries)
+    update, after = advance_with_carry(method, context, before, narrow)
+    new = {name: array for name, array in after.items() if array is not before[name]}
+    faults = {name: _nonfinite_blocks(x) for name, x in new.items() if not name.startswith(LOG)}
+    length = BACKEND.norms(update * (1 / room))
+    faults |= {"update": ~jnp.isfinite(length), TOO_LONG: length >= 1}
+    stored = {n: pack(x) if blocks.entries[n].dtype == "uint32" else x for n, x in new.items()}
+    moves = update.astype(blocks.moves.dtype)
+    return Blocks(stored, moves, None, blocks.faults | faults, blocks.identities, {})
+
+
+def vouches(setting: Setting, blocks: Blocks) -> Array:
+    """As the eager screen: whether the step is sure to be finite, with one flag for each block."""
+    method, parts = setting.method, _divisible(setting.method, blocks)
+    arrays = {name: x for name, x in parts.entries.items() if not name.startswith(LOG)}
+    arrays |= {"grad": parts.moves, "param": parts.param}
+    rounds, size = _rounds(setting.method, parts)
+
+    def squares(number: Array) -> Any:
+        part = jax.tree.map(unpack, _slice(arrays, number * size, size))
+        return jax.tree.map(lambda x: jnp.sum(x.astype(method.state_dtype) ** 2), part)
+
+    norms = jax.tree.map(lambda x: jnp.sqrt(x.sum()), lax.map(squares, jnp.arange(rounds)))
+    norms["param"] = 0.0 if blocks.param is None else norms["param"]
+    sure = screen.vouches(method, blocks.moves.shape[1:], norms, setting.room)
+    return jnp.full(len(blocks.moves), sure)
+
+
+def advance_in_place(setting: Setting, blocks: Blocks, write: Array) -> Blocks:
+    """The next `blocks`, if told to `write`. Otherwise it is a rehearsal, which only finds faults.
+
+    XLA updates a loop's arrays in place.
+    """
+    parts = _divisible(setting.method, blocks)
+    rounds, size = _rounds(setting.method, parts)
+    parts = lax.fori_loop(0, rounds, functools.partial(_write_part, setting, write, size), parts)
+    entries, moves = jax.tree.map(lambda x, like: x.reshape(like.shape), parts[:2], blocks[:2])
+    faults = {name: x.reshape(len(moves), -1).any(axis=1) for name, x in parts.faults.items()}
+    return blocks._replace(entries=entries, moves=moves, faults=faults)
+
+
+def _write_part(setting: Setting, write: Array, size: int, number: Array, blocks: Blocks) -> Blocks:
+    # The last part may reach back over blocks that have had their step.
+    first = jnp.minimum(number * size, len(blocks.moves) - size)
+    unvisited = first + jnp.arange(size) >= number * size
+    old = _slice(blocks, first, size)
+    new = advance_whole(setting, old)
+    sound = write & unvisited & ~jnp.stack(list(new.faults.values())).any(axis=0)
+
+    def put(chosen: Array, whole: Array, before: Array, after: Array) -> Array:
+        part = jnp.where(chosen.reshape(size, *[1] * (after.ndim - 1)), after, before)
+        return lax.dynamic_update_slice_in_dim(whole, part, first, 0)
+
+    entries = {n: put(sound, blocks.entries[n], old.entries[n], x) for n, x in new.entries.items()}
+    faults = {n: put(unvisited, blocks.faults[n], old.faults[n], x) for n, x in new.faults.items()}
+    moves = put(sound, blocks.moves, old.moves, new.moves)
+    return blocks._replace(entries=blocks.entries | entries, moves=moves, faults=faults)
+
+
+def _divisible(method: Method, blocks: Blocks) -> Blocks:
+    """AdamW treats each entry alone, so the rows of a huge embedding can count as blocks."""
+    if not method.is_entrywise or blocks.moves.ndim < 3 or method.log_metrics:
+        return blocks
+    entries, moves, param = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), blocks[:3])
+    faults = {name: x.repeat(blocks.moves.shape[1]) for name, x in blocks.faults.items()}
+    return Blocks(
+        entries, moves, param, faults, blocks.identities.repeat(blocks.moves.shape[1], 0), {}
+    )
+
+
+def _rounds(method: Method, blocks: Blocks) -> tuple[int, int]:
+    """How many parts there are, and the blocks in each."""
+    count, entries = len(blocks.moves), _block_entries(method, blocks)
+    most = _CPU_PART_ENTRIES if jax.default_backend() == "cpu" else GPU_STACK_ENTRIES
+    largest = min(max(most // entries, 1), count)
+    size = min(range(largest, largest // 2, -1), key=lambda size: -count % size)
+    return math.ceil(count / size), size
+
+
+def _block_entries(method: Method, blocks: Blocks) -> int:
+    return block_entries(method, blocks.moves.shape[1:], jax.eval_shape(_unpacked, blocks.entries))
+
+
+def _unpacked(entries: Entries) -> Entries:
+    return {name: unpack(array) for name, array in entries.items()}
+
+
+def _slice(arrays: Any, first: Array, size: int) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size), arrays)
+
+
+def _nonfinite_blocks(stack: Array) -> Array:
+    """A sum is XLA's quickest reduction, and this one cannot overflow."""
+    return ~jnp.isfinite(
+        jnp.sum(
+            stack.astype(jnp.promote_types(stack.dtype, "float32")) * 2.0**-40,
+            axis=tuple(range(1, stack.ndim)),
+        )
+    )
 
 
 class Plan(NamedTuple):
@@ -45,6 +186,8 @@ class Given(NamedTuple):
     state: ShampooState
     params: list[Array] | None
     grads: list[Array]
+    numbers: dict[str, Array]
+    extras: dict[str, list[Array]]
 
 
 class Taken(NamedTuple):
@@ -81,10 +224,11 @@ def _step(plans: Plans, mesh: Any, given: list[Given]) -> list[Taken]:
     jobs = [job for part in parts for job in part.jobs]
     for job in jobs:
         if not job.in_place:
-            job.blocks = job.run(stacks.advance_whole, job.blocks)
+            job.blocks = job.run(advance_whole, job.blocks)
     overflows = [part.overflows() for part in parts]
     skip = _any([overflows, [job.blocks.faults for job in jobs if not job.in_place]])
-    if in_place := [job for job in jobs if job.in_place]:
+    in_place = [job for job in jobs if job.in_place]
+    if in_place:
         _advance_in_place(in_place, ~skip)
         skip |= _any([job.blocks.faults for job in in_place])
     return [part.taken(skip, found) for part, found in zip(parts, overflows, strict=True)]
@@ -94,12 +238,11 @@ def _advance_in_place(jobs: Sequence["_Job"], go: Array) -> None:
     def one_pass(carry: tuple[Array, Array, list[Blocks]]) -> tuple[Array, Array, list[Blocks]]:
         _, write, held = carry
         held = [
-            job.run(stacks.advance_in_place, blocks, write)
-            for job, blocks in zip(jobs, held, strict=True)
+            job.run(advance_in_place, blocks, write) for job, blocks in zip(jobs, held, strict=True)
         ]
         return ~write & ~_any([blocks.faults for blocks in held]), jnp.array(True), held
 
-    vouched = jnp.concatenate([job.run(stacks.vouches, job.blocks) for job in jobs]).all()
+    vouched = jnp.concatenate([job.run(vouches, job.blocks) for job in jobs]).all()
     start = go, vouched, [job.blocks for job in jobs]
     _, _, held = jax.lax.while_loop(lambda carry: carry[0], one_pass, start)
     for job, blocks in zip(jobs, held, strict=True):
@@ -115,7 +258,7 @@ class _Job:
 
     def __init__(self, part: "_Part", stack: Stack) -> None:
         self.method, values = part.methods[stack.group], part.given.values[stack.group]
-        self.mesh, self.shared = part.mesh, (values, part.k)
+        self.mesh, self.shared = part.mesh, (values, part.k, part.given.numbers)
         self.stack, self.old = stack, part.given.state.stacks[key_of(stack)]
         members = sorted({piece.member for piece in stack.pieces})
         dtypes = [part.dtypes[member] for member in members if member not in part.fragile]
@@ -124,19 +267,21 @@ class _Job:
         wide = jnp.result_type(*(part.update_dtypes[member] for member in members))
         reads_param = self.method.with_traced(values).needs_params or stack.narrow
         param = self._gather(part.given.params or (), wide) if reads_param else None
-        faults = dict.fromkeys(
-            [*self.old, "update", stacks.TOO_LONG], jnp.zeros(stack.blocks, bool)
-        )
+        faults = dict.fromkeys([*self.old, "update", TOO_LONG], jnp.zeros(stack.blocks, bool))
         blocks = Blocks(
             self.old,
             self._gather(part.given.grads, wide),
             param,
             faults,
             jnp.asarray(identities(part.slots, stack)),
+            {
+                name: self._gather(x, self.method.state_dtype)
+                for name, x in part.given.extras.items()
+            },
         )
         self.blocks: Blocks = meshes.fit(blocks, stack.blocks, self.mesh)
         may_vouch = screen.has_ceiling(self.method, stack.block) and not part.fragile
-        self.in_place = may_vouch and stacks.is_large(blocks)
+        self.in_place = may_vouch and is_large(self.method, blocks)
 
     def _gather(self, arrays: Sequence[Array], dtype: Any) -> Array:
         stack, parts = self.stack, []
@@ -165,13 +310,15 @@ class _Job:
         """Each device takes its own blocks."""
 
         def on_device(shared: Any, blocks: Blocks) -> Any:
-            values, k, *more = shared
+            values, k, numbers, *more = shared
             values = jax.tree.map(lambda x: jnp.asarray(x, self.method.state_dtype), values)
             method = self.method.with_traced(values).delegate(self.stack.block)
             method = method.with_traced(
                 {"log_metrics": self.method.log_metrics, "seed": self.method.seed}
             )
-            return function(Setting(method, k, self.room, self.stack.narrow), blocks, *more)
+            return function(
+                Setting(method, k, self.room, self.stack.narrow, numbers), blocks, *more
+            )
 
         return meshes.map_blocks(on_device, self.mesh, (*self.shared, *more), blocks)
 

@@ -1,22 +1,28 @@
 """optax's `update` around the compiled step: check the input, and report a step that failed."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shampoo_ref.adapters.jax import faults
 from shampoo_ref.adapters.jax.backend import BACKEND, precision
-from shampoo_ref.adapters.jax.facts import check_made_for, has_carry
 from shampoo_ref.adapters.jax.groups import Options, arrays_of
 from shampoo_ref.adapters.jax.mesh import refuse_shard
-from shampoo_ref.adapters.jax.state import ShampooState, named_leaves
-from shampoo_ref.adapters.jax.step import Given, Plan, step, widest
+from shampoo_ref.adapters.jax.state import (
+    ShampooState,
+    check_made_for,
+    has_carry,
+    named_leaves,
+    stacks_of,
+)
+from shampoo_ref.adapters.jax.step import TOO_LONG, Given, Plan, Taken, step, widest
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Tree
 from shampoo_ref.runtime import guards
+from shampoo_ref.runtime.layout import Slot
 
 # A transformation's options, and the gradients, state and parameters.
 Call = tuple[Options, Tree, ShampooState, Tree]
@@ -25,9 +31,9 @@ _CALL = "call update(grads, state, params)"
 _NEEDS_PARAMS = f"these options read the parameters: {_CALL}"
 
 
-def update(calls: Sequence[Call]) -> list[tuple[Tree, ShampooState]]:
+def update(calls: Sequence[Call], extras: Mapping[str, Any]) -> list[tuple[Tree, ShampooState]]:
     """Each call's updates and next state. All of them take the step, or all skip it."""
-    plans, inputs = zip(*(_prepare(*call) for call in calls), strict=True)
+    plans, inputs = zip(*(_prepare(*call, extras) for call in calls), strict=True)
     given = list(inputs)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
         given = _without_derivative(given)
@@ -36,14 +42,14 @@ def update(calls: Sequence[Call]) -> list[tuple[Tree, ShampooState]]:
     return [
         (
             jax.tree.unflatten(jax.tree.structure(call[1]), result.updates),
-            faults.report(plan, its, result),
+            report(plan, its, result),
         )
         for call, plan, its, result in zip(calls, plans, given, taken, strict=True)
     ]
 
 
 def _prepare(
-    options: Options, updates: Tree, state: ShampooState, params: Tree
+    options: Options, updates: Tree, state: ShampooState, params: Tree, extras: Mapping[str, Any]
 ) -> tuple[Plan, Given]:
     grads = arrays_of(updates, "the gradient of parameter")
     if params is None:
@@ -76,8 +82,33 @@ def _prepare(
         if not (methods[slot.group].is_entrywise or methods[slot.group].batch_axes):
             refuse_shard(grads[slot.name], slot.name)
     arrays = [jnp.asarray(named[name]) for name in grads] if needed else None
-    given = Given(values, state, arrays, list(map(jnp.asarray, grads.values())))
+    given = Given(
+        values,
+        state,
+        arrays,
+        list(map(jnp.asarray, grads.values())),
+        *_read_extras(methods[0], slots, grads, extras),
+    )
     return Plan(methods, slots, dtypes), given
+
+
+def _read_extras(
+    method: Method, slots: Sequence[Slot], grads: Mapping[str, Array], given: Mapping[str, Any]
+) -> tuple[dict[str, Array], dict[str, list[Array]]]:
+    """The numbers and the arrays. As optax asks, those meant for other transformations pass."""
+    guards.check_extras(method, {name: x for name, x in given.items() if name in method.extras})
+    numbers, arrays = {}, {}
+    for name, kind in method.extras.items():
+        if kind == "number":
+            guards.check_number(given[name], name)
+            numbers[name] = given[name]
+            continue
+        leaves = named_leaves(given[name])
+        for slot in slots:
+            leaf = leaves.get(slot.name)
+            guards.check_pair(BACKEND, slot, grads[slot.name], leaf, f"extra {name!r}")
+        arrays[name] = [jnp.asarray(leaves[slot.name]) for slot in slots]
+    return numbers, arrays
 
 
 def _at_least_float32(grad: Array) -> Any:
@@ -105,7 +136,7 @@ def _require_zero(decay: Array) -> Array:
 
     if not isinstance(decay, jax.core.Tracer):
         return check(decay)
-    return faults.call_if(decay != 0, check, decay)
+    return call_if(decay != 0, check, decay)
 
 
 @jax.custom_jvp
@@ -119,3 +150,68 @@ def _refuse_derivative(*_: Any) -> NoReturn:
         "a shampoo-ref step cannot be differentiated. To treat the update as a constant, apply "
         "jax.lax.stop_gradient to the gradients, parameters and options that you pass to it"
     )
+
+
+# Tell the user of a step that was skipped: by an error, or under `jit` by a warning.
+
+
+def report(plan: Plan, given: Given, taken: Taken) -> ShampooState:
+    """The next state. It depends on the warning, which XLA would otherwise remove."""
+    state = taken.state
+    if all(method.on_nonfinite == "skip" for method in plan.methods) or not taken.faults:
+        return state
+    if not isinstance(state.count, jax.core.Tracer):
+        for member, entry in _culprits(plan, *jax.device_get((taken.faults, taken.overflows))):
+            name, param = plan.slots[member].name, given.params[member] if given.params else None
+            if entry == TOO_LONG:
+                raise guards.overflow_error(name, plan.dtypes[member])
+            raise guards.nonfinite_error(
+                BACKEND,
+                plan.methods[plan.slots[member].group],
+                name,
+                param,
+                given.grads[member],
+                entry,
+            )
+        return state
+
+    def warn(skipped: Array, count: Array, culprit: Array) -> Array:
+        if culprit >= 0:  # Otherwise the fault is in the other part of a `mixed`.
+            warnings.warn(
+                f"step {int(count) + 1} was skipped, since the gradient or the step of parameter "
+                f"{plan.slots[int(culprit)].name!r} is not finite. state.skipped_steps counts "
+                'such steps, and on_nonfinite="skip" skips them in silence',
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return skipped
+
+    skipped, arguments = state.skipped_steps, (state.count, taken.culprit)
+    warned = call_if(skipped > given.state.skipped_steps, warn, skipped, *arguments)
+    return state._replace(skipped_steps=warned)
+
+
+def call_if(flag: Array, function: Callable[..., Array], value: Array, *more: Any) -> Array:
+    """`value`, passed through a function on the host if `flag` holds.
+
+    A callback with effects, such as `jax.debug.callback`, would slow down every call of the `jit`.
+    """
+
+    def choose(flag: Array, value: Array, *more: Any) -> Array:
+        def call() -> Array:
+            result = jax.ShapeDtypeStruct(value.shape, value.dtype)
+            return jnp.maximum(value, jax.pure_callback(function, result, value, *more))
+
+        return jax.lax.cond(flag, call, lambda: value)
+
+    return jax.custom_batching.sequential_vmap(choose)(flag, jnp.asarray(value), *more)
+
+
+def _culprits(plan: Plan, faults: Any, overflows: Any) -> list[tuple[int, str]]:
+    """Each fault's parameter and entry. An update that is only too long comes last."""
+    found = [(member, TOO_LONG) for member, overflowed in overflows.items() if overflowed]
+    for stack, flags in zip(stacks_of(plan.slots), faults, strict=True):
+        members = [piece.member for piece in stack.pieces for _ in range(piece.blocks)]
+        for entry, padded in flags.items():
+            found += [(members[at], entry) for at in np.flatnonzero(padded[: stack.blocks])]
+    return sorted(found, key=lambda fault: fault[1] == TOO_LONG)

@@ -1,9 +1,9 @@
 """Torch optimizers: `recommended(model, lr=3e-3)`, or `AdamWShampoo(model.named_parameters())`."""
 
 from shampoo_ref import methods
-from shampoo_ref.adapters.torch.distributed.migration import load_by_name
 from shampoo_ref.adapters.torch.optimizer import Optimizer, from_method
 from shampoo_ref.adapters.torch.recipe import mixed_groups, recommended
+from shampoo_ref.adapters.torch.saving import load_by_name
 
 AdamWShampoo = from_method(methods.AdamWShampoo)
 Shampoo = from_method(methods.Shampoo)

@@ -9,10 +9,17 @@ from typing import Any
 
 import array_api_compat.torch
 import torch
+from torch import Tensor
 
-from shampoo_ref.adapters.torch import kernels
-from shampoo_ref.adapters.torch.precision import full_precision
-from shampoo_ref.adapters.tuning import cpu, gpu, threads
+from shampoo_ref.adapters.tuning import (
+    GPU_SMALL_MODEL,
+    GPU_STACK_ENTRIES,
+    count_workers,
+    cpu_eigh_cost,
+    cpu_stack_entries,
+    gpu_eigh_cost,
+    spread_over_threads,
+)
 from shampoo_ref.backend import Array, Backend
 
 # Below this, Torch's own threads do better than ours, which must share the GIL.
@@ -71,7 +78,7 @@ class TorchBackend(Backend):
         return torch.get_num_threads() if device.type == "cpu" else 1
 
     def small_model(self, device: Any) -> float:
-        return super().small_model(device) if device.type == "cpu" else gpu.SMALL_MODEL
+        return super().small_model(device) if device.type == "cpu" else GPU_SMALL_MODEL
 
     def magnitude(self, array: Array) -> Array:
         norm = torch.linalg.vector_norm(array)
@@ -79,7 +86,7 @@ class TorchBackend(Backend):
 
     def magnitudes(self, arrays: Sequence[Array], device: Any) -> list[Array]:
         if device.type == "cuda" and arrays and hasattr(torch, "_foreach_norm"):
-            return kernels.norms_together(arrays)
+            return norms_together(arrays)
         return super().magnitudes(arrays, device)
 
     def peaks(self, stack: Array) -> Array:
@@ -88,7 +95,9 @@ class TorchBackend(Backend):
         return torch.linalg.vector_norm(stack, math.inf, dim=tuple(range(1, stack.ndim)))
 
     def blend(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
-        if kernels.is_average(keep, weight):
+        if _any_tensor(keep, weight):
+            return super().blend(old, keep, new, weight)
+        if is_average(keep, weight):
             return torch.lerp(old, new, weight)
         return self.combine((keep, weight), (old, new))
 
@@ -99,9 +108,13 @@ class TorchBackend(Backend):
         return total
 
     def blend_squares(self, old: Array, keep: Array, new: Array, weight: Array) -> Array:
+        if _any_tensor(keep, weight):
+            return super().blend_squares(old, keep, new, weight)
         return (old * keep).addcmul_(new, new, value=weight)
 
     def over_root(self, gain: Array, stack: Array, squares: Array, eps: Array) -> Array:
+        if _any_tensor(gain, eps):
+            return super().over_root(gain, stack, squares, eps)
         spread = squares.sqrt().add_(eps)
         return torch.addcdiv(stack.new_zeros(()), stack, spread, value=gain, out=spread)
 
@@ -112,13 +125,15 @@ class TorchBackend(Backend):
         return bool(array.is_cpu)
 
     def matmul(self, left: Array, right: Array) -> Array:
-        return kernels.matmul(left, right)
+        return matmul(left, right)
 
     def gram(self, rows: Array) -> Array:
-        return kernels.gram(rows)
+        return gram(rows)
 
     def blend_gram(self, old: Array, keep: Array, rows: Array, weight: Array) -> Array:
-        return kernels.blend_gram(old, keep, rows, weight)
+        if _any_tensor(keep, weight):
+            return super().blend_gram(old, keep, rows, weight)
+        return blend_gram(old, keep, rows, weight)
 
     def solve(self, matrices: Array, right: Array) -> Array:
         if not matrices.is_cpu:
@@ -165,13 +180,13 @@ class TorchBackend(Backend):
         bits = 8 * matrices.element_size()
         if matrices.is_cuda:
             capability = "{}.{}".format(*torch.cuda.get_device_capability(matrices.device))
-            return gpu.eigh_cost(capability, bits, matrices.shape[1])
-        return cpu.eigh_cost("torch", bits, matrices.shape) if matrices.is_cpu else 0
+            return gpu_eigh_cost(capability, bits, matrices.shape[1])
+        return cpu_eigh_cost("torch", bits, matrices.shape) if matrices.is_cpu else 0
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:
         if device.type != "cpu":
-            return gpu.STACK_ENTRIES
-        return threads.stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
+            return GPU_STACK_ENTRIES
+        return cpu_stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
 
     def memory(self, device: Any) -> float:
         if device.type == "cuda":
@@ -182,10 +197,15 @@ class TorchBackend(Backend):
 BACKEND = TorchBackend()
 
 
+def _any_tensor(one: Array, other: Array) -> bool:
+    """Torch's fused kernels take only plain numbers as weights."""
+    return isinstance(one, Tensor) or isinstance(other, Tensor)
+
+
 def _count_workers(flops: Sequence[float], device: Any) -> int:
     if device.type != "cpu":
         return 1
-    return threads.count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
+    return count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
 
 
 def spread[T, R](
@@ -195,7 +215,7 @@ def spread[T, R](
     if not _openmp().lib_controllers:
         return list(map(function, items))
     scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
-    return threads.spread(function, items, flops, workers, scope)
+    return spread_over_threads(function, items, flops, workers, scope)
 
 
 @contextlib.contextmanager
@@ -211,3 +231,146 @@ def _openmp() -> Any:
     import threadpoolctl  # Importing it sets an environment variable.
 
     return threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+
+# Products and norms that are faster than Torch's plain ones.
+
+# Below these sizes the extra calls cost more than they save.
+_MIN_ONEDNN_SIZE = 128
+_MIN_STRIP_SIZE = 128
+_STRIP_ROWS = 48
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    if not _suits_onednn(left, right.shape[2]):
+        return torch.bmm(left, right)
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    pairs = zip(left.unbind(), right.mT.unbind(), strict=True)
+    products = [linear(a, b, None, "none", [], "") for a, b in pairs]
+    return products[0][None] if len(products) == 1 else torch.stack(products)
+
+
+def blend_gram(old: Tensor, keep: float, rows: Tensor, weight: float) -> Tensor:
+    size = rows.shape[1]
+    if not (_suits_onednn(rows, size) or _suits_strips(rows, size)):
+        return torch.baddbmm(old, rows, rows.mT, beta=keep, alpha=weight)
+    new = gram(rows)
+    if is_average(keep, weight):
+        return torch.lerp(old, new, weight, out=new)
+    return (new if weight == 1 else new.mul_(weight)).add_(old, alpha=keep)
+
+
+def is_average(keep: float, weight: float) -> bool:
+    """Whether `lerp` can blend in one pass. It rounds `weight`, which would blur a small `keep`."""
+    return keep + weight == 1 and 0 <= weight <= keep
+
+
+def gram(rows: Tensor) -> Tensor:
+    """rows·rowsᵀ. Torch has no `syrk`, so this multiplies out one triangle, in strips."""
+    blocks, size, _ = rows.shape
+    if _suits_onednn(rows, size) or not _suits_strips(rows, size):
+        return matmul(rows, rows.mT)
+    result = rows.new_empty(blocks, size, size)
+    height = max(_STRIP_ROWS, size // 8)
+    for top in range(0, size, height):
+        bottom = top + height
+        strip = torch.bmm(rows[:, top:bottom], rows[:, :bottom].mT)
+        result[:, top:bottom, :bottom] = strip
+        result[:, :top, top:bottom] = strip[:, :, :top].mT
+    return result
+
+
+def norms_together(arrays: Sequence[Tensor]) -> list[Tensor]:
+    """A GPU finds all the norms of one dtype in a few launches."""
+    norms: dict[int, Tensor] = {}
+    for dtype in {array.dtype for array in arrays}:
+        alike = {at: array for at, array in enumerate(arrays) if array.dtype == dtype}
+        norms.update(zip(alike, torch._foreach_norm(list(alike.values())), strict=True))
+    return [norms[at] for at in range(len(arrays))]
+
+
+def _suits_strips(rows: Tensor, size: int) -> bool:
+    return size >= _MIN_STRIP_SIZE and rows.shape[2] >= _MIN_STRIP_SIZE and rows.is_cpu
+
+
+def _suits_onednn(left: Tensor, columns: int) -> bool:
+    return (
+        columns >= _MIN_ONEDNN_SIZE
+        and left.dtype is torch.float32
+        and min(left.shape[1:]) >= _MIN_ONEDNN_SIZE
+        and left.is_cpu
+        and _onednn_beats_mkl()
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+@functools.cache
+def _onednn_beats_mkl() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
+    capabilities: dict[str, str] = getattr(torch.cpu, "get_capabilities", dict)()
+    return (
+        "AMD" in capabilities.get("cpu_name", "")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+# Keep the user's autocast and TF32 settings out of the step, and leave them as they were.
+#
+# Torch has two interfaces to the precision of products: one global setting, and from 2.9 a setting
+# for each backend. Reading `allow_tf32` raises while they disagree, so both change together.
+
+_FULL = ("ieee", "none")
+_backends: Any = torch.backends
+_PRODUCTS: list[Any] = (
+    [_backends.cuda.matmul, _backends.mkldnn.matmul] if hasattr(_backends, "fp32_precision") else []
+)
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Inference mode is part of it only because it makes each small operation cheaper."""
+    settings = [of.fp32_precision for of in _PRODUCTS]
+    is_full = settings and all(setting in _FULL for setting in settings)
+    with (
+        contextlib.nullcontext() if is_full else _without_tf32(settings),
+        _inference_mode(),
+        _without_autocast(),
+    ):
+        yield
+
+
+def _inference_mode() -> Any:
+    """Here and below, Torch's private context does the same as its public one, in less time."""
+    return getattr(torch._C, "_InferenceMode", torch.inference_mode)(True)
+
+
+def _without_autocast() -> Any:
+    if hasattr(torch._C, "_DisableAutocast"):
+        return torch._C._DisableAutocast()
+    contexts = contextlib.ExitStack()
+    for device_type in ("cpu", "cuda", "mps", "xpu"):
+        if torch.is_autocast_enabled(device_type):
+            contexts.enter_context(torch.autocast(device_type, enabled=False))
+    return contexts
+
+
+@contextlib.contextmanager
+def _without_tf32(settings: list[str]) -> Iterator[None]:
+    overall = _global_setting()
+    try:
+        torch.set_float32_matmul_precision("highest")  # It sets each backend's too.
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for of, setting in zip(_PRODUCTS, settings, strict=True):
+            of.fp32_precision = "none"  # Go on inheriting the setting, if it was inherited.
+            if of.fp32_precision != setting:
+                of.fp32_precision = setting
+
+
+def _global_setting() -> str:
+    """It can be read only while no backend's setting contradicts it."""
+    for of in _PRODUCTS:
+        of.fp32_precision = "ieee"
+    return torch.get_float32_matmul_precision()

@@ -1,35 +1,41 @@
 """The `torch.optim.Optimizer` behind every algorithm."""
 
-import os
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from shampoo_ref.adapters.torch import groups, inspection, saving
+from shampoo_ref.adapters.torch import groups, saving
 from shampoo_ref.adapters.torch.backend import BACKEND
 from shampoo_ref.adapters.torch.distributed.model import DistributedModel
-from shampoo_ref.adapters.torch.distributed.tensors import is_sharded
-from shampoo_ref.adapters.torch.exposed import StateView
-from shampoo_ref.adapters.torch.group_format import LiveGroup, unpack_copy
-from shampoo_ref.adapters.torch.store import Store, has_many_processes
+from shampoo_ref.adapters.torch.distributed.ranks import is_sharded
+from shampoo_ref.adapters.torch.groups import LiveGroup, unpack_copy
+from shampoo_ref.adapters.torch.state import (
+    StateView,
+    Store,
+    check_slots,
+    has_many_processes,
+    require_room,
+)
 from shampoo_ref.algorithms.declarations import POSITIVE, specialize, without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
-from shampoo_ref.runtime.checkpoint import Checkpoint
-from shampoo_ref.runtime.fork import Fork, fork
-from shampoo_ref.runtime.model import InPlaceModel
-from shampoo_ref.runtime.resume import restore
-from shampoo_ref.runtime.run_step import take_step
+from shampoo_ref.runtime.model import Extras, InPlaceModel, Model
+from shampoo_ref.runtime.run import Run, Stateful
 from shampoo_ref.runtime.signals import HeldSignals
-from shampoo_ref.runtime.summary import Summary, summarize
+from shampoo_ref.runtime.state import State
+from shampoo_ref.runtime.step import take_step
+
+# As in torch.optim. The public `torch.compiler.disable` would import the whole compiler.
+_not_compiled: Any = getattr(torch, "_disable_dynamo", None) or torch.compiler.disable
 
 # A distributed checkpoint would load nothing into an empty state. For want of this key, it raises.
 _EMPTY = "this state dict is empty, so load through get_state_dict"
 
 
-class Optimizer[**P](torch.optim.Optimizer):
+class Optimizer[**P](Stateful, torch.optim.Optimizer):
     """Any option may differ by group. Schedulers may rewrite lr, betas and weight_decay."""
 
     method_class: ClassVar[type[Method]]
@@ -40,14 +46,17 @@ class Optimizer[**P](torch.optim.Optimizer):
         if isinstance(lr := options.get("lr", args[0] if args else None), torch.Tensor):
             defaults["lr"] = lr  # Its owner may write into it.
         super().__init__(params, defaults)
+        self._current()
 
     @property
     def state(self) -> Any:
-        return {} if self._store.hides_state else StateView(lambda: self._current().expose())
+        return StateView(self._store, self._current)
 
     @state.setter
     def state(self, value: Mapping[Any, Any]) -> None:
-        self._store.replace(dict(value))
+        with self._store.lock:
+            self._store.state.require_idle()
+            self._store.replace(dict(value.items()))
 
     @property
     def skipped_steps(self) -> int:
@@ -76,7 +85,7 @@ class Optimizer[**P](torch.optim.Optimizer):
             if not isinstance(param_group[name], torch.Tensor):
                 param_group[name] = value
         try:
-            self._current()
+            self._check_last_group(method)
         except Exception:
             self.param_groups.pop()
             raise
@@ -91,7 +100,8 @@ class Optimizer[**P](torch.optim.Optimizer):
             raise RuntimeError("call torch.distributed.init_process_group before distribute")
         if process_group is not None and torch.distributed.get_rank(process_group) < 0:
             raise ValueError("this rank is not in the process group: give each rank its own group")
-        if self._store.has_progress():
+        self._store.take_in()
+        if any(self._store.state.steps.values()):
             raise RuntimeError("call distribute before the first step, and before loading state")
         patience, group = self.patience, process_group or torch.distributed.group.WORLD
         self._store = Store(self.method_class, group)
@@ -99,93 +109,61 @@ class Optimizer[**P](torch.optim.Optimizer):
         self._current()
         return self
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step, whole or not at all. Signal handlers wait until it has ended."""
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, extras: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Take one step, whole or not at all.
+
+        `extras` has the further inputs that a variant asks for. Give each that is an array as a
+        list in the parameters' order, or as a dict by parameter or by name.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._step(extras)
         return loss
-
-    def summary(self) -> Summary:
-        """Each trainable parameter's blocks, factor sizes and state memory, in this process."""
-        store = self._current()
-        return summarize(
-            store.methods, [s for param, s in store.slots.items() if param.requires_grad]
-        )
-
-    def checkpoint(self) -> Checkpoint:
-        """A copy of the state, which any backend can restore."""
-        return saving.checkpoint(self._current(), self.skipped_steps)
-
-    def restore(self, saved: Checkpoint, strict: bool = True) -> Fork | None:
-        """Without `strict`, fork a run that had other options, and report what was kept."""
-        store, report = self._current(), None
-        if not strict:
-            saved, report = fork(store.methods, list(store.slots.values()), saved)
-        devices = list(map(store.device_of, store.slots))
-        store.stacked = restore(BACKEND, store.methods, store.stack().slots, devices, saved)
-        self.param_groups[0]["skipped_steps"] = saved.skipped_steps
-        store.consolidated, store.logbook = None, {}
-        return report
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self.checkpoint().save(path)
-
-    def load(self, path: str | os.PathLike[str], strict: bool = True) -> Fork | None:
-        return self.restore(Checkpoint.load(path), strict)
-
-    def read(self, name: str, entry: str) -> Any:
-        """A copy of an entry of the named parameter's state, in its shape or else by block."""
-        return inspection.read(self._current(), name, entry)
-
-    def metrics(self) -> dict[str, float]:
-        """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
-        return inspection.metrics(self._current())
 
     def consolidate_state_dict(self) -> None:
         """Gather the state on rank 0's host. Every rank must call this.
 
         Rank 0 can then call `state_dict` alone, once, before the next step.
         """
-        store = self._current()
-        if any(map(is_sharded, store.slots)):
-            raise TypeError("a DTensor's state stays sharded: call state_dict on every rank")
-        if store.divisions.by_param:
-            store.consolidated = None
-            store.divisions.meet("consolidate_state_dict")
-            gathered = self._state_dict("first")
-            is_first = all(each.team.rank == 0 for each in store.divisions.by_param.values())
-            store.consolidated = gathered if is_first else None
+        with self._store.lock:
+            store = self._current()
+            if any(map(is_sharded, store.slots)):
+                raise TypeError("a DTensor's state stays sharded: call state_dict on every rank")
+            if store.divisions.by_param:
+                store.consolidated = None
+                store.divisions.meet("consolidate_state_dict")
+                gathered = self._state_dict("first")
+                is_first = all(each.team.rank == 0 for each in store.divisions.by_param.values())
+                store.consolidated = gathered if is_first else None
 
     def state_dict(self) -> dict[str, Any]:
         """State that is divided or offloaded is empty until it is first used, as AdamW's is."""
-        store = self._current()
-        store.require_whole()
-        if (ready := store.consolidated) is not None:
-            store.consolidated = None
-            return ready
-        # accelerate would move a whole first state to each parameter's device.
-        is_elsewhere = any(store.device_of(param) != param.device for param in store.slots)
-        if not (store.is_untouched and (has_many_processes() or is_elsewhere)):
+        with self._store.lock:
+            store = self._current()
+            store.state.require_whole()
+            if store.consolidated is not None:
+                ready, store.consolidated = store.consolidated, None
+                return ready
+            # accelerate would move a whole first state to each parameter's device.
+            is_elsewhere = any(store.device_of(param) != param.device for param in store.slots)
+            if store.is_untouched and (has_many_processes() or is_elsewhere):
+                empty = self._state_dict(None)
+                empty["param_groups"][0][_EMPTY] = True
+                return empty
             store.divisions.meet("state_dict")
             return self._state_dict("shards")
-        store.hides_state = True
-        try:
-            empty = self._state_dict("shards")
-        finally:
-            store.hides_state = False
-        empty["param_groups"][0][_EMPTY] = True
-        return empty
 
     # Both go through hooks of their own, so that the user's hooks see the whole state.
 
-    def _state_dict(self, to: str) -> dict[str, Any]:
-        def gather(_: Any, state_dict: dict[str, Any]) -> None:
-            saving.gather_state_dict(self._store, self.param_groups, state_dict, to)
+    def _state_dict(self, to: str | None) -> dict[str, Any]:
+        def fill(_: Any, state_dict: dict[str, Any]) -> None:
+            saving.fill_state_dict(self._store, self.param_groups, state_dict, to)
 
-        with self.register_state_dict_post_hook(gather, prepend=True):
+        with self.register_state_dict_post_hook(fill, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -198,11 +176,13 @@ class Optimizer[**P](torch.optim.Optimizer):
             return {"param_groups": [without(group, _EMPTY) for group in saved_groups], "state": {}}
 
         with (
+            self._store.lock,
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(
                 lambda _: self._store.replace(loaded), prepend=True
             ),
         ):
+            self._store.state.require_idle()
             super().load_state_dict(state_dict)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -213,37 +193,92 @@ class Optimizer[**P](torch.optim.Optimizer):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._store.require_whole()
-        return super().__getstate__() | {"state": dict(self.state), "_store": self._store}
+        with self._store.lock:
+            store = self._current()
+            store.state.require_whole()
+            return super().__getstate__() | {"state": store.hand_over(), "_store": store}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != "state"})
         self.state = state["state"]
 
-    def _current(self, strict: bool = False) -> Store:
+    def _current(self) -> Store:
+        """The store, caught up with the groups. It stays as it is while a step is under way."""
+        with self._store.lock:
+            if not self._store.state.is_stepping:
+                self._follow_groups(strict=False)
+            return self._store
+
+    def _follow_groups(self, strict: bool) -> None:
         for number, group in enumerate(self.param_groups):
             if isinstance(group, LiveGroup):
                 group.follow_given()
             else:
                 self.param_groups[number] = LiveGroup(self.method_class, group)
         self._store.follow(self.param_groups, strict)
-        return self._store
 
-    # As in torch.optim. `torch.compiler.disable` would import the whole compiler.
-    @torch._disable_dynamo  # type: ignore[attr-defined]
-    def _step(self) -> None:
-        with HeldSignals(), torch.no_grad():
-            store = self._current(strict=True)
-            state, params = store.stack(), list(store.slots)
-            state.skipped_steps, store.consolidated = self.skipped_steps, None
-            state.logbook = store.logbook
+    def _check_last_group(self, method: Method) -> None:
+        """In one process it is checked alone, so that adding many groups takes linear time."""
+        if has_many_processes():
+            self._current()
+            return
+        *earlier, last = self.param_groups
+        self.param_groups[-1] = LiveGroup(self.method_class, last)
+        slots = groups.place([last], [method], {}, sum(len(group["params"]) for group in earlier))
+        check_slots([method], slots)
+        require_room([method], slots)
+
+    @contextlib.contextmanager
+    def _run(self, call: str) -> Iterator[Run]:
+        with self._store.lock:
+            store = self._current()
+            if call:
+                store.take_in()
+                store.state.require_whole()
+                store.divisions.meet(call)
+            store.state.skipped_steps = self.skipped_steps
+            yield saving.TorchRun(store)
+
+    def _replace_state(self, state: State) -> None:
+        store = self._store
+        store.state.require_idle()
+        store.withdraw_views()
+        store.replace({key: flat for key, flat in store.flats.items() if "step" not in flat}, state)
+        self.param_groups[0]["skipped_steps"] = state.skipped_steps
+
+    @_not_compiled  # type: ignore[untyped-decorator]
+    def _step(self, given: Mapping[str, Any] | None) -> None:
+        store = self._store
+        with store.lock, torch.no_grad():
+            store.state.require_idle()
+            self._follow_groups(strict=True)
+            state, params = store.for_a_step(), list(store.slots)
+            state.skipped_steps = self.skipped_steps
+            extras = Extras.read(store.methods[0], given, self._in_order)
+            model: Model
             if store.divisions.by_param:
-                shared = DistributedModel(store.methods, state, params, store.divisions)
-                take_step(shared.methods, state, shared)
+                model = DistributedModel(store.methods, state, params, store.divisions, extras)
+                methods = model.methods
             else:
-                grads = [param.grad for param in params]
-                take_step(store.methods, state, InPlaceModel(BACKEND, state, params, grads))
-            self.param_groups[0]["skipped_steps"] = state.skipped_steps
+                model = InPlaceModel(BACKEND, state, params, [x.grad for x in params], extras)
+                methods = store.methods
+            try:
+                # A handler's exception on one rank would leave the others waiting.
+                with HeldSignals() if store.divisions.by_param else contextlib.nullcontext():
+                    take_step(methods, state, model)
+            finally:
+                if state is store.state:  # A handler may have loaded another.
+                    self.param_groups[0]["skipped_steps"] = state.skipped_steps
+
+    def _in_order(self, arrays: Any) -> list[Any]:
+        """One extra's tensors, for each parameter. One with no gradient needs none."""
+        slots = self._store.slots
+        if isinstance(arrays, Mapping):
+            return [arrays.get(param, arrays.get(slot.name)) for param, slot in slots.items()]
+        listed = [arrays] if isinstance(arrays, torch.Tensor) else list(arrays)
+        if len(listed) != len(slots):
+            raise ValueError(f"an extra has {len(listed)} tensors for {len(slots)} parameters")
+        return listed
 
 
 def from_method[**P](method: Callable[P, Method]) -> type[Optimizer[P]]:

@@ -8,7 +8,7 @@ import torch
 from accelerate.state import AcceleratorState
 from transformers import TrainerCallback
 
-from shampoo_ref.adapters.torch.store import has_many_processes
+from shampoo_ref.adapters.torch.state import has_many_processes
 
 # In each of these, the callback of `enable_jit_checkpoint` saves if its own rank has had SIGTERM.
 _PREEMPTION_EVENTS = ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end")

@@ -4,18 +4,24 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from shampoo_ref.conformance.checking import symptoms
-from shampoo_ref.conformance.checking.compare import errors, expected_outputs, worst_error
-from shampoo_ref.conformance.checking.results import Diagnosis
+from shampoo_ref.conformance.checking.results import (
+    Diagnosis,
+    errors,
+    expected_outputs,
+    worst_error,
+)
 from shampoo_ref.conformance.checking.suspects import Cause, answer, fitted_momentum, known_causes
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.family import family_of, load_family
-from shampoo_ref.conformance.model import Floats, Outputs
-from shampoo_ref.conformance.port import Capabilities
+from shampoo_ref.conformance.identify import identify, wording
+from shampoo_ref.conformance.identify.boxes import BoxPort
+from shampoo_ref.conformance.model import Description, Floats, Outputs
+from shampoo_ref.conformance.port import Capabilities, Port, PortError
 from shampoo_ref.conformance.ports.plain import frobenius
 
 _RESIDUE = 0.01  # A cause must account for all but this share of the port's error.
@@ -290,3 +296,41 @@ def _are_compatible(one: Cause, other: Cause, causes: list[Cause]) -> bool:
         return False
     shared = vars(one.port).keys() & vars(other.port).keys() if one.port and other.port else set()
     return any(name[0] != "_" for name in shared) or causes.index(one) < causes.index(other)
+
+
+# Explain why a port fails the cases of a description: identify it, and list the differences.
+
+
+def diagnose_unlike(port: Port, trials: Sequence[Trial]) -> list[Diagnosis]:
+    """For the trials whose vectors have `like`, and whose outputs could be compared."""
+    wrong = [trial for trial in trials if trial.is_wrong]
+    if not wrong or not (wanted := wrong[0].vector.like):
+        return []
+    case = wrong[0].vector.case
+    settings = {} if isinstance(port, BoxPort) else {"algorithm": case.algorithm, **case.options}
+    try:
+        found = identify(port, progress=False, **settings)
+        explanation = "\n  ".join(_lines(found.description, found.matches, wanted))
+    except (ValueError, PortError) as error:
+        explanation = f"It cannot be identified: {error}"
+    diagnosis = Diagnosis(
+        first=wrong[0].result,
+        worst=max(wrong, key=lambda trial: trial.result.error or 0).result,
+        failures=len(wrong),
+        mistake=None,
+        explanation=explanation,
+    )
+    return [diagnosis]
+
+
+def _lines(found: Description, matches: bool, wanted: Description) -> Iterator[str]:
+    contrasts = list(wording.contrasts(found, wanted))
+    if not matches:
+        yield "No description matches it, so it has a difference that is not in the vocabulary."
+    if contrasts and matches:
+        yield "It differs from the description in these ways:"
+    elif contrasts:
+        yield "The nearest one differs in these ways, of which some may only imitate that:"
+    elif matches:
+        yield "It matches the description on other probes, so look at what these cases share."
+    yield from contrasts

@@ -10,12 +10,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from shampoo_ref.conformance.checking.trial import Trial, try_case
-from shampoo_ref.conformance.generation.design import Designer, designers
+from shampoo_ref.conformance.generation.design import (
+    ALWAYS_GIVEN,
+    EACH_AXIS,
+    Designer,
+    designers,
+    effective,
+)
 from shampoo_ref.conformance.generation.gradients import PATTERNS
-from shampoo_ref.conformance.generation.levels import ALWAYS_GIVEN, EACH_AXIS, effective
 from shampoo_ref.conformance.generation.recipes import Recipe, vector_of
 from shampoo_ref.conformance.model import DEFAULT_FEATURES, Profile
-from shampoo_ref.conformance.oracle.run import block_indices
+from shampoo_ref.conformance.oracle.exact import block_indices
 from shampoo_ref.conformance.port import Port
 
 _LEAST_SHRINKING_SECONDS = 3  # Even if a case fails just as the time runs out.

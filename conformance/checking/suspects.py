@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from shampoo_ref.conformance.checking.compare import conforming, worst_error
+from shampoo_ref.conformance.checking.results import conforming, worst_error
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.conventions import CONVENTIONS, concerning, meaning, port_with
 from shampoo_ref.conformance.family import family_of, load_family
-from shampoo_ref.conformance.generation.levels import UNGENERATED, words_of
+from shampoo_ref.conformance.generation.design import UNGENERATED, words_of
 from shampoo_ref.conformance.model import Case, Outputs
 from shampoo_ref.conformance.port import Capabilities
 from shampoo_ref.conformance.ports.backends.base import METHODS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from shampoo_ref.conformance.checking.compare import expected_outputs, relative_error
+from shampoo_ref.conformance.checking.results import expected_outputs, relative_error
 from shampoo_ref.conformance.checking.trial import Trial
 from shampoo_ref.conformance.model import FEATURES, Floats
 from shampoo_ref.conformance.ports.plain import frobenius

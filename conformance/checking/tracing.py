@@ -10,11 +10,10 @@ import array_api_strict
 import numpy as np
 
 from shampoo_ref.adapters.numpy import NumPyBackend
-from shampoo_ref.algorithms.method import Method
-from shampoo_ref.algorithms.step import Step
+from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend import Array, Backend, Entries, Shape
-from shampoo_ref.runtime.metrics import take_logs
-from shampoo_ref.runtime.run_stack import StageError, Trace, advance, initialize
+from shampoo_ref.runtime.run import take_logs
+from shampoo_ref.runtime.stages import StageError, Trace, advance, initialize
 
 _BLOCKS = 2
 
@@ -111,13 +110,15 @@ def _on_jax(method: Method, inputs: Inputs) -> History:
     }
 
     @jax.jit
-    def compiled(values: Any, k: Array, grad: Array, param: Array, state: Entries) -> Any:
-        step = Step(backend, _BLOCKS, inputs.shape, grad.dtype, None, k, grad, param)
+    def compiled(
+        values: Any, k: Array, grad: Array, param: Array, extras: Entries, state: Entries
+    ) -> Any:
+        step = Step(backend, _BLOCKS, inputs.shape, grad.dtype, None, k, grad, param, extras)
         step.identities = partial(_identities, step)
         return _advance(method.with_traced(values), step, state)
 
     def call(_: Method, step: Step, state: Entries) -> Any:
-        return compiled(traced, np.int32(step.k), step.grad, step.param, state)
+        return compiled(traced, np.int32(step.k), step.grad, step.param, step.extras, state)
 
     with precision("float64"):
         return _record("jax, under jit", backend, None, method, inputs, call)
@@ -143,7 +144,7 @@ def _is_real_stack(step: Step, entry: tuple[str, Any]) -> bool:
 
 
 def _advance_read_only(method: Method, step: Step, state: Entries) -> tuple[Array, Entries, Trace]:
-    for array in (step.grad, step.param, *state.values()):
+    for array in (step.grad, step.param, *step.extras.values(), *state.values()):
         if array is not None:
             array.flags.writeable = False
     return _advance(method, step, state)
@@ -166,6 +167,7 @@ def _record(
                 given = param if method.needs_params else None
                 step = dataclasses.replace(start, k=k, grad=backend.move(grad, device), param=given)
                 step.identities = partial(_identities, step)
+                step.extras = _extras(method, step, grad)
                 update, state, trace = call(method, step, state)
                 param = param + update
                 run.append({stage: _to_numpy(backend, of) for stage, of in trace.items()})
@@ -173,6 +175,14 @@ def _record(
         error.args = (f"on {name}, {error}",)
         raise
     return run
+
+
+def _extras(method: Method, step: Step, grad: Array) -> Entries:
+    """Positive ones, as losses and curvatures are. A block's arrays are its own."""
+    made = {"number": np.asarray(1 + 1 / step.k, grad.dtype), "array": 0.5 + grad**2}
+    return {
+        name: step.backend.move(made[kind], step.device) for name, kind in method.extras.items()
+    }
 
 
 def _identities(step: Step) -> Array:

@@ -8,20 +8,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shampoo_ref.conformance.checking.compare import (
+from shampoo_ref.conformance.checking.results import (
+    Result,
     conforming,
     errors,
     expected_outputs,
     worst_error,
 )
-from shampoo_ref.conformance.checking.results import Result
 from shampoo_ref.conformance.family import family_of
 from shampoo_ref.conformance.generation.recipes import THOROUGH_KINDS
 from shampoo_ref.conformance.generation.suite import under_conventions
 from shampoo_ref.conformance.generation.tolerances import ceiling, float64_tolerance
 from shampoo_ref.conformance.model import Array, Outputs, Profile, Vector
+from shampoo_ref.conformance.oracle.exact import block_indices
 from shampoo_ref.conformance.oracle.float64 import Float64Oracle, IllPosed, Unshifted, can_run
-from shampoo_ref.conformance.oracle.run import block_indices
 from shampoo_ref.conformance.port import Capabilities, NotCovered, Port, PortError, PortStopped
 from shampoo_ref.conformance.ports.plain import Mixin
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters.numpy import AdamWShampoo, from_method
-from shampoo_ref.algorithms.method import Method
-from shampoo_ref.algorithms.step import Step
+from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.theory import Theorem
 

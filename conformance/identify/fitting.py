@@ -9,7 +9,16 @@ import numpy as np
 
 from shampoo_ref.conformance.conventions.shared import WITH_ROOTS
 from shampoo_ref.conformance.identify import polynomials
-from shampoo_ref.conformance.identify.boxes import Box, Unanswered
+from shampoo_ref.conformance.identify.boxes import (
+    LOUD,
+    Box,
+    Observation,
+    Probe,
+    Unanswered,
+    diagonal,
+    mixed,
+    single_entry,
+)
 from shampoo_ref.conformance.identify.guesses import (
     ABSENT,
     DECAYS,
@@ -20,14 +29,6 @@ from shampoo_ref.conformance.identify.guesses import (
     numbers_of,
 )
 from shampoo_ref.conformance.identify.prediction import norms, predict
-from shampoo_ref.conformance.identify.probes import (
-    LOUD,
-    Observation,
-    Probe,
-    diagonal,
-    mixed,
-    single_entry,
-)
 from shampoo_ref.conformance.identify.search import Scored, Search
 from shampoo_ref.conformance.identify.structure import LATEST, NEVER, Structure, find_blocks
 from shampoo_ref.conformance.model import Floats

@@ -9,12 +9,19 @@ import msgspec
 import numpy as np
 
 from shampoo_ref.conformance.identify import readings, structure
-from shampoo_ref.conformance.identify.boxes import Box, TooCostly, Unanswered
+from shampoo_ref.conformance.identify.boxes import (
+    LOUD,
+    Box,
+    Observation,
+    Probe,
+    TooCostly,
+    Unanswered,
+    shape_text,
+)
 from shampoo_ref.conformance.identify.confirmation import Designer
 from shampoo_ref.conformance.identify.fitting import Candidate, Fitter, has_not_started
 from shampoo_ref.conformance.identify.guesses import Guess
 from shampoo_ref.conformance.identify.prediction import Judgement, judge
-from shampoo_ref.conformance.identify.probes import LOUD, Observation, Probe, shape_text
 from shampoo_ref.conformance.identify.search import Search
 from shampoo_ref.conformance.identify.structure import Structure
 from shampoo_ref.conformance.model import Description, Reach

@@ -10,7 +10,7 @@ import numpy as np
 
 from shampoo_ref.conformance.conventions import acting, port_with
 from shampoo_ref.conformance.family import family_for, load_family
-from shampoo_ref.conformance.identify.probes import FLOAT32_EPSILON, Observation, Probe
+from shampoo_ref.conformance.identify.boxes import FLOAT32_EPSILON, Observation, Probe
 from shampoo_ref.conformance.model import Description, Floats, Precision, Profile
 from shampoo_ref.conformance.oracle.float64 import Perturbed, Wide
 from shampoo_ref.conformance.ports.plain import Block, Mixin, PlainPort, Run, Shape

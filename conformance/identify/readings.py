@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from shampoo_ref.conformance.identify.boxes import Observation
 from shampoo_ref.conformance.identify.guesses import (
     ABSENT,
     Guess,
@@ -9,7 +10,6 @@ from shampoo_ref.conformance.identify.guesses import (
     description_of,
     numbers_of,
 )
-from shampoo_ref.conformance.identify.probes import Observation
 from shampoo_ref.conformance.identify.search import Search, is_as_good, shortened
 from shampoo_ref.conformance.model import Description
 

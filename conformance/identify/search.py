@@ -9,6 +9,7 @@ import numpy as np
 
 from shampoo_ref.conformance.conventions import CONVENTIONS
 from shampoo_ref.conformance.identify import guesses
+from shampoo_ref.conformance.identify.boxes import Observation
 from shampoo_ref.conformance.identify.guesses import (
     ABSENT,
     DECAYS,
@@ -20,7 +21,6 @@ from shampoo_ref.conformance.identify.guesses import (
     numbers_of,
 )
 from shampoo_ref.conformance.identify.prediction import LOOSEST, judge, norms, predict, sizes
-from shampoo_ref.conformance.identify.probes import Observation
 from shampoo_ref.conformance.model import Floats
 
 # Errors below this are rounding, so no guess gains by making them smaller.

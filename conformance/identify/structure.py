@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.conformance.identify.boxes import Box, TooCostly, Unanswered
-from shampoo_ref.conformance.identify.probes import Probe
+from shampoo_ref.conformance.identify.boxes import Box, Probe, TooCostly, Unanswered
 from shampoo_ref.conformance.model import Floats
 from shampoo_ref.conformance.ports.plain import Shape
 

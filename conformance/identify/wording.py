@@ -7,11 +7,11 @@ from typing import Any
 
 from shampoo_ref.conformance.conventions import CONVENTIONS, meaning
 from shampoo_ref.conformance.family import family_for, load_family
+from shampoo_ref.conformance.identify.boxes import shape_text
 from shampoo_ref.conformance.identify.confirmation import SCALES
 from shampoo_ref.conformance.identify.fitting import has_not_started
 from shampoo_ref.conformance.identify.guesses import NO_EPS
 from shampoo_ref.conformance.identify.investigation import Findings
-from shampoo_ref.conformance.identify.probes import shape_text
 from shampoo_ref.conformance.identify.structure import LATEST, NEVER
 from shampoo_ref.conformance.model import Description
 from shampoo_ref.conformance.ports.backends.base import METHODS

@@ -7,14 +7,12 @@ from typing import NamedTuple
 import msgspec
 
 from shampoo_ref.conformance.identify import readings
-from shampoo_ref.conformance.identify.boxes import ALWAYS_GIVEN
+from shampoo_ref.conformance.identify.boxes import ALWAYS_GIVEN, Observation, Probe
 from shampoo_ref.conformance.identify.guesses import Guess, description_of, guess_of
-from shampoo_ref.conformance.identify.probes import Observation, Probe
 from shampoo_ref.conformance.identify.search import WORTH, Search, work
 from shampoo_ref.conformance.model import Description
-from shampoo_ref.conformance.replay.comparison import replay
+from shampoo_ref.conformance.replay.comparison import replay, wide
 from shampoo_ref.conformance.replay.recording import RecordingError, Track
-from shampoo_ref.conformance.replay.reference import wide
 
 _BUDGET = 1_000_000
 # A search of fewer guesses would find nothing.

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
+from typing import ClassVar
 
 from shampoo_ref.algorithms.composite.options import PENALTIES, CompositeOptions
 from shampoo_ref.algorithms.composite.problem import Problem
 from shampoo_ref.algorithms.composite.step import composite_update
-from shampoo_ref.algorithms.declarations import COUNT, NON_NEGATIVE, NONE, option
-from shampoo_ref.algorithms.method import Cost
+from shampoo_ref.algorithms.declarations import COUNT, GRAM, NON_NEGATIVE, NONE, Entry, option
+from shampoo_ref.algorithms.method import Cost, Method, Step
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
-from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.linalg.factors import accumulate_gram
 from shampoo_ref.linalg.roots import normalize
@@ -41,6 +41,8 @@ class FullMatrixAdaGrad(CompositeOptions):
     _: dataclasses.KW_ONLY
     max_dim: int = option(DEFAULT_MAX_DIM, COUNT, "Refuse a block with more entries than this.")
 
+    scratch: ClassVar[tuple[str, ...]] = (*Method.scratch, "flat_grad", "basis", "spectrum")
+
     def check_combination(self) -> None:
         super().check_combination()
         for name in self.given(*PENALTIES) if self.delta is None else ():
@@ -63,6 +65,9 @@ class FullMatrixAdaGrad(CompositeOptions):
             )
         self.check_bounds_fit(step.shape)
         return {"factor": step.zeros(size, size)}
+
+    def entries(self, shape: Shape) -> dict[str, Entry]:
+        return {"factor": Entry("sum", GRAM, axis="flat")}
 
     def statistics(self, step: Step, state: Entries) -> Entries:
         """S ← S + ggᵀ."""

@@ -1,4 +1,4 @@
-"""How an option is declared once, then validated and documented from that declaration."""
+"""How an option or an entry of the state is declared once, for all that needs to know of it."""
 
 import dataclasses
 import difflib
@@ -9,7 +9,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 _SPECIALIZED: dict[tuple[str, type], type[Any]] = {}
 
@@ -92,6 +92,37 @@ def option[T](
     """
     declaration = Declaration(default, rule, doc, traceable, saved, unset)
     return dataclasses.field(default=default, metadata={"option": declaration})
+
+
+class Entry(NamedTuple):
+    """What an entry of the state is. Forks, transposition, metrics and the summary go by this.
+
+    `kind` says how it comes about. An "average" with its `decay`, or a "sum", accumulates the
+    quantity that `of` names, and a "derived" entry is what the `roots` stage makes of those. A
+    "basis" is derived too, but other entries lie in it, so it is never made anew.
+
+    With an `axis`, it is a factor: a matrix along that axis of the block, or its diagonal. An
+    `axis` of "flat" runs along all the block's entries. With none, it is shaped like the block, or
+    is one number. `rotated` lists its own axes that run along a basis, and not along the block.
+    """
+
+    kind: Literal["average", "sum", "derived", "basis"]
+    of: str
+    decay: Any = None
+    axis: int | Literal["flat"] | None = None
+    rotated: tuple[int, ...] = ()
+
+    @property
+    def is_factor(self) -> bool:
+        return self.axis is not None and self.kind in ("average", "sum")
+
+    def weight(self, steps: int) -> float:
+        """What a quantity that is always 1 has added up to, after so many steps."""
+        return float(steps if self.kind == "sum" else 1 - self.decay**steps)
+
+
+# The quantities whose size says how large the gradients are.
+GRADIENT, SQUARES, GRAM = "gradient", "squares", "gram"
 
 
 def without[T](values: Mapping[str, T], *names: str) -> dict[str, T]:

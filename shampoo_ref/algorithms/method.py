@@ -1,9 +1,11 @@
-"""The interface of an algorithm: its options, and the stages of its step on a stack of blocks."""
+"""The interface of an algorithm: its options, its stages, and what a stage knows of its step."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from shampoo_ref.algorithms.declarations import (
@@ -11,17 +13,135 @@ from shampoo_ref.algorithms.declarations import (
     FLAG,
     NON_NEGATIVE,
     NONE,
+    Entry,
     Options,
     Rule,
+    as_builtin,
     one_of,
     option,
     sequence_of,
 )
-from shampoo_ref.algorithms.step import Step
-from shampoo_ref.backend import Array, Entries, Shape
+from shampoo_ref.backend import Array, Backend, Entries, Shape
+from shampoo_ref.linalg import draws
+
+LOG = "log:"  # What starts the name of an entry that is a metric.
+_TAKEN = ("update_rms", "root_age", "refreshed")
+
+
+@dataclasses.dataclass(slots=True)
+class Step:
+    """Arrays are stacks shaped `(blocks, *shape)`, in the state's dtype.
+
+    Blocks are independent, so a stage never reduces over the first axis. It never writes into an
+    array either.
+    """
+
+    backend: Backend
+    blocks: int
+    shape: Shape
+    dtype: Any
+    device: Any
+    k: Array = 0  # Counts from 1. An int, or an array under `jit`.
+    grad: Array = None
+    param: Array = None  # Given only to a method that `needs_params`.
+    extras: Mapping[str, Array] = dataclasses.field(default_factory=dict)  # See `Method.extras`.
+    logs: bool = False  # Whether metrics are on.
+    identities: Callable[[], Array] | None = None  # Two int32 numbers for each block.
+    # Where the next draw is made: the seed, the stage, any branches, and the count so far.
+    place: list[Any] = dataclasses.field(default_factory=lambda: [0])
+
+    @property
+    def xp(self) -> Any:
+        return self.backend.xp
+
+    def zeros(self, *shape: int, dtype: Any = None) -> Array:
+        """A stack of zeros shaped `(blocks, *shape)`, by default in the state's dtype."""
+        dtype = self.dtype if dtype is None else dtype
+        return self.xp.zeros((self.blocks, *shape), dtype=dtype, device=self.device)
+
+    def eye(self, size: int) -> Array:
+        """A stack of identity matrices."""
+        zeros = self.zeros(size, size)
+        if self.blocks == 0:  # A dry run, which must not allocate.
+            return zeros
+        return zeros + self.xp.eye(size, dtype=self.dtype, device=self.device)
+
+    def select(self, flag: Array, if_true: Array, if_false: Array) -> Array:
+        """Choose by a flag computed from `k`, which Python's `if` cannot do under `jit`."""
+        if isinstance(flag, bool):
+            return if_true if flag else if_false
+        return self.xp.where(flag, if_true, if_false)
+
+    def cond[T](self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """As `select`, but only the chosen function runs. Both must return the same entries."""
+        self.place[-1] += 1
+
+        def branch(taken: bool) -> T:
+            with self.within(taken):  # `jit` traces both, so they must not share their count.
+                return if_true() if taken else if_false()
+
+        if isinstance(flag, bool):
+            return branch(flag)
+        return self.backend.cond(flag, lambda: branch(True), lambda: branch(False))
+
+    def normal(self, *shape: int) -> Array:
+        """A stack of fresh standard normal draws, from `seed`, `k` and each block's identity."""
+        if self.identities is None:
+            raise TypeError("there are no draws before the first step: draw where step.k == 1")
+        if not all(isinstance(length, int) for length in shape):
+            raise TypeError(f"normal takes lengths, as in normal(*step.shape); got {shape}")
+        self.place[-1] += 1
+        stream = draws.fingerprint(repr(self.place))
+        return draws.normal(self.backend, self.identities() ^ stream, self.k, shape, self.dtype)
+
+    def log(self, name: str, values: Array | Callable[[], Array]) -> Entries:
+        """Entries for a stage to return, which make a metric of one number for each block.
+
+        With metrics off there are none, and `values` is not called if it is a function.
+        """
+        if not self.logs:
+            return {}
+        if not isinstance(name, str) or name in _TAKEN:
+            raise ValueError(f"a metric's name must be text, and none of {_TAKEN}; got {name!r}")
+        values = self.xp.asarray(values() if callable(values) else values, device=self.device)
+        if values.shape not in ((), (self.blocks,)):
+            raise ValueError(f"log takes one number for each block; got shape {values.shape}")
+        values = self.xp.astype(values, self.dtype, copy=False)
+        zeros = self.zeros()  # NaN would mean that the block has logged nothing.
+        return {LOG + name: self.xp.where(self.xp.isnan(values), zeros + math.inf, zeros + values)}
+
+    @contextlib.contextmanager
+    def within(self, part: object) -> Iterator[None]:
+        self.place += [part, 0]
+        try:
+            yield
+        finally:
+            del self.place[-2:]
+
+    def blend_param(self, keep: Array, stack: Array, weight: Array) -> Array:
+        """keep·X + weight·stack. A method that does not read X has no use for `keep`."""
+        if self.param is None:
+            return weight * stack
+        return self.backend.blend(self.param, keep, stack, weight)
+
+    def debias(self, average: Array, decay: Array, ahead: Array = 0) -> Array:
+        """`average / (1 − decay^(k + ahead))`."""
+        if isinstance(self.k, int):
+            return average / (1 - decay ** (self.k + ahead))
+        xp = self.xp
+        # Raising a float32 decay near 1 to a power would lose most of the digits.
+        log_decay = xp.log1p(xp.asarray(decay - 1, dtype=self.dtype, device=self.device))
+        return average / -xp.expm1(xp.astype(self.k + ahead, self.dtype) * log_decay)
+
+
+def noise_floor(step: Step) -> float:
+    """c = u^(3/4), relative to the largest quantity of the same kind."""
+    return float(float(step.xp.finfo(step.dtype).eps) ** 0.75)
+
 
 # The options that say how a parameter is cut into blocks. No stage reads them.
 LAYOUT = ("batch_axes", "merge", "block_size")
+_FACTOR = re.compile(r"factor\d*")
 _SCHEDULED = {"lr", "betas"}
 _INTEGER = Rule("an integer", lambda value: type(value) is int)
 _CUTS = Rule("a length, None or a sequence of lengths", (COUNT | NONE | sequence_of(COUNT)).accepts)
@@ -32,6 +152,7 @@ class Cost(NamedTuple):
 
     products: float  # The flops of every step.
     decomposed: Shape = ()  # The sizes of the matrices that a refresh decomposes.
+    refresh_every: float = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +212,12 @@ class Method(Options):
 
     order: ClassVar[tuple[str, ...]] = ("statistics", "roots", "direction", "scaling", "update")
 
+    # What each step must be given beside the gradient: a "number", or an "array" shaped like it.
+    extras: ClassVar[Mapping[str, Literal["number", "array"]]] = {}
+
+    # The scratch entries that the built-in stages set, of which a variant may use only some.
+    scratch: ClassVar[tuple[str, ...]] = ("signal", "direction", "update")
+
     is_built_in: ClassVar[bool] = False  # A subclass may compute anything, so it is checked more.
 
     def __init_subclass__(cls) -> None:
@@ -128,7 +255,56 @@ class Method(Options):
     @property
     def is_entrywise(self) -> bool:
         """Whether each entry steps alone, as in AdamW. The layout then changes no result."""
-        return bool(getattr(self, "diagonal", False))
+        return False
+
+    def entries(self, shape: Shape) -> dict[str, Entry]:
+        """What the entries of `init` are. One that is left out is kept as it is."""
+        return {}
+
+    def factors(self, shape: Shape, names: Iterable[str]) -> list[str]:
+        """Which of these entries are factors. One that is not declared says so by its name."""
+        declared = self.delegate(shape).entries(shape)
+        return [
+            name
+            for name in names
+            if (declared[name].is_factor if name in declared else _FACTOR.fullmatch(name))
+        ]
+
+    def condition_name(self, factor: str) -> str:
+        """That of the metric for this factor's condition number."""
+        suffix = factor.removeprefix("factor") if _FACTOR.fullmatch(factor) else f"_{factor}"
+        return f"condition{suffix}"
+
+    def without_limits(self) -> Self:
+        """The method that a summary shows, if this one refuses long axes."""
+        return self
+
+    def may_recut(self, saved_blocks: Sequence[Shape]) -> bool:
+        """Whether state that was saved in these blocks can go on in ours."""
+        return self.is_entrywise
+
+    @classmethod
+    def transposed(cls, settings: dict[str, Any], order: Shape) -> dict[str, Any]:
+        """A run's recorded options, for blocks whose axes are put in this order."""
+        return settings
+
+    @classmethod
+    def find(cls, name: str) -> "type[Method] | None":
+        """The latest subclass with this name, as a checkpoint records it."""
+        found = None
+        for child in cls.__subclasses__():
+            is_it = child.__name__ == name and not vars(child).get("is_stand_in")
+            found = child.find(name) or (child if is_it else found)
+        return found
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """The method that recorded these options, with defaults for the rest. It is not checked."""
+        values = {name: found.default for name, found in cls.declarations().items()}
+        for name in values.keys() & settings.keys():
+            value = as_builtin(settings[name])
+            values[name] = math.inf if value == "inf" else value
+        return object.__new__(cls).with_traced(values)
 
     def effective(self, settings: dict[str, Any], shape: Shape) -> dict[str, Any]:
         """Of any run's recorded options, those that act on blocks of this shape."""
@@ -136,8 +312,7 @@ class Method(Options):
 
     def cost(self, shape: Shape) -> Cost:
         """By default, that of a Gram matrix, a root and a mode product for each axis."""
-        longest = 0 if self.is_entrywise else getattr(self, "max_dim", None) or math.inf
-        sizes = tuple(size for size in shape if size <= longest)
+        sizes = () if self.is_entrywise else shape
         return Cost(math.prod(shape) * (4 * sum(sizes) + 10), sizes)
 
     def delegate(self, shape: Shape) -> "Method":
@@ -161,13 +336,17 @@ class Method(Options):
         """On a step that `refreshes`, a flag for each block that is to run `roots`. None is all."""
         return None
 
-    def _ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
+    @property
+    def has_ceiling(self) -> bool:
+        """A variant inherits none, since it may compute anything."""
+        return self.is_built_in and type(self).ceiling is not Method.ceiling
+
+    def ceiling(self, shape: Shape, norms: Mapping[str, Array]) -> tuple[Array, Array]:
         """Bounds on every number that the stages form, and on the direction's entries.
 
         `norms` has the norm of "grad" and of each entry of the state. The bounds vouch that a step
-        cannot overflow, so that a large model need not be staged whole. They are not inherited,
-        since a subclass may compute anything. The state is then overwritten after each stage, so
-        no stage may hand on an old entry, `step.grad` or `step.param` as a new one.
+        cannot overflow, so that a large model need not be staged whole. The state is then
+        overwritten after each stage, so no stage may hand on an old entry as a new one.
         """
         raise NotImplementedError
 
@@ -183,6 +362,10 @@ class Method(Options):
         """The costly part, such as roots or bases. It runs on the steps that refresh."""
         return {}
 
+    def derive(self, step: Step, state: Entries) -> Entries:
+        """In a fork, the "derived" entries, from the others and what `statistics` has set."""
+        return self.roots(step, state)
+
     def direction(self, step: Step, state: Entries) -> Entries:
         """Set "direction": U, shaped like the gradient."""
         raise NotImplementedError("a method must define its direction")
@@ -195,3 +378,35 @@ class Method(Options):
         """Set "update": what is added to the parameter, −η(U + λX)."""
         eta, decay = self.lr, self.weight_decay
         return {"update": step.blend_param(-decay * eta, state["direction"], -eta)}
+
+
+class Watched(dict[str, Array]):
+    """Entries that note in `reads` which of them a stage reads."""
+
+    def __init__(self, entries: Entries, reads: set[str]) -> None:
+        super().__init__(dict.items(entries))
+        self.reads = reads
+
+    def __getitem__(self, name: str) -> Array:
+        self.reads.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Array:
+        self.reads.add(name)
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        """With this overridden, `dict(state)` and `{**state}` read every entry."""
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def copy(self) -> "Watched":
+        return Watched(self, self.reads)
+
+    def __or__(self, other: Any) -> Any:
+        return Watched(dict(dict.items(self)) | other, self.reads)

@@ -1,8 +1,11 @@
-"""Shampoo's options, and what follows from them alone: the state, exponents and refreshes."""
+"""Shampoo's options, and what follows from them alone: the exponents and the refreshes."""
 
 import dataclasses
+import itertools
 import math
-from typing import Any, Literal
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -12,20 +15,42 @@ from shampoo_ref.algorithms.declarations import (
     FLAG,
     NONE,
     POSITIVE,
-    number,
+    Rule,
     one_of,
     option,
     sequence_of,
     without,
 )
 from shampoo_ref.algorithms.method import Cost, Method
-from shampoo_ref.algorithms.refreshing import INTERVAL, Interval, interval_at, longest_interval
-from shampoo_ref.algorithms.step import Step
-from shampoo_ref.backend import Array, Entries, Shape
+from shampoo_ref.backend import Array, Shape
+
+# `refresh_every` as one number, or as a schedule of (from step, every) pairs.
+
+type Interval = int | tuple[tuple[int, int], ...]
+
+INTERVAL = COUNT | Rule(
+    "a schedule of (from step, every) pairs, whose steps rise from 1",
+    lambda value: (
+        sequence_of(sequence_of(COUNT, 2)).accepts(value)
+        and value[0][0] == 1
+        and all(one[0] < other[0] for one, other in itertools.pairwise(value))
+    ),
+)
+
+
+def interval_at(every: Interval, k: Array) -> Array:
+    """F on step `k`, which may be an array."""
+    if isinstance(every, int):
+        return every
+    changes = ((k >= start) * (new - old) for (_, old), (start, new) in itertools.pairwise(every))
+    return every[0][1] + sum(changes)
+
+
+def longest_interval(every: Interval) -> int:
+    return every if isinstance(every, int) else max(interval for _, interval in every)
+
 
 DEFAULT_MAX_DIM = 4096
-_CONJUGATE_INDEX = number("a number in [1, inf]", lambda value: value >= 1)
-_CONJUGACY_TOLERANCE = 1e-12
 _ONLY_FOR_FACTORS = (
     *("eps", "relative_ridge", "exponents", "p", "max_dim"),
     *("refresh_every", "start_step", "graft", "bias_correction"),
@@ -148,20 +173,19 @@ class KroneckerOptions(Method):
     def first_refresh(self) -> int:
         return self.start_step or 1
 
-    def init(self, step: Step) -> Entries:
-        """The specification's state, all zero."""
-        state = super().init(step)
-        if self.graft_kind not in (None, "sgd"):
-            state["squares"] = step.zeros(*step.shape)
-        for axis in self.axis_exponents(step.shape):
-            size = step.shape[axis]
-            shape = (size, size) if has_full_factor(size, self.max_dim) else (size,)
-            state[f"factor{axis}"] = step.zeros(*shape)
-            if self.keeps_roots:
-                state[f"root{axis}"] = step.zeros(*shape)
-        if self.caps_stale_directions:
-            state["refresh_norm"] = step.zeros()
-        return state
+    @property
+    def is_entrywise(self) -> bool:
+        return self.diagonal
+
+    def without_limits(self) -> Self:
+        return self.with_traced({"max_dim": math.inf}) if self.max_dim is None else self
+
+    @classmethod
+    def transposed(cls, settings: dict[str, Any], order: Shape) -> dict[str, Any]:
+        exponents = settings.get("exponents")
+        if not isinstance(exponents, tuple):
+            return settings
+        return settings | {"exponents": tuple(exponents[axis] for axis in order)}
 
     def refreshes(self, k: Array) -> Array:
         every, start = interval_at(self.refresh_every, k), self.start_step
@@ -185,7 +209,9 @@ class KroneckerOptions(Method):
     def cost(self, shape: Shape) -> Cost:
         sizes = [shape[axis] for axis in self.axis_exponents(shape)]
         full = tuple(size for size in sizes if size <= (self.max_dim or math.inf))
-        return Cost(math.prod(shape) * (4 * sum(full) + 10), full)
+        return Cost(
+            math.prod(shape) * (4 * sum(full) + 10), full, longest_interval(self.refresh_every)
+        )
 
     def default_exponents(self, order: int) -> tuple[float, ...]:
         return (1 / (2 * order),) * order
@@ -222,46 +248,16 @@ class MomentumOptions(Method):
     )
     nesterov: bool = option(False, FLAG, "Precondition θM + (1−θ)G in place of M.")
 
-    def init(self, step: Step) -> Entries:
-        return {"momentum": step.zeros(*step.shape)} | super().init(step)
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AdamWShampooOptions(KroneckerOptions, MomentumOptions):
-    """Those, and the pair p, q that shares the exponent out between a matrix's two sides."""
-
-    p: float | None = option(
-        None,
-        _CONJUGATE_INDEX | NONE,
-        "A matrix's left factor has exponent −1/2p, where 1/p + 1/q = 1. p is 2 unless q is "
-        "given. p=1 is left-sided, and p=inf is right-sided.",
-    )
-    q: float | None = option(
-        None, _CONJUGATE_INDEX | NONE, "A matrix's right factor has exponent −1/2q."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.p and self.q and abs(1 / self.p + 1 / self.q - 1) > _CONJUGACY_TOLERANCE:
-            raise ValueError(
-                f"p and q must be conjugate, with 1/p + 1/q = 1; got p={self.p!r} and "
-                f"q={self.q!r}. Give only one of them, or use exponents for free powers"
-            )
-        if self.exponents is not None and (self.p or self.q):
-            raise ValueError("give either exponents or p and q, not both")
-
-    @property
-    def left_share(self) -> float:
-        """1/p."""
-        return 1 / self.p if self.p else 1 - 1 / (self.q or 2)
-
-    def default_exponents(self, order: int) -> tuple[float, ...]:
-        if order != 2:
-            return super().default_exponents(order)
-        return self.left_share / 2, (1 - self.left_share) / 2
-
-    def settings(self) -> dict[str, Any]:
-        # p=3 and q=1.5 are one setting, as are p=2 and the default.
-        settings = super().settings()
-        del settings["q"]
-        return settings | {"p": round(1 / self.left_share, 9) if self.left_share else math.inf}
+# The usual setting of the AlgoPerf winner: AdamWShampoo(params, lr, betas, **ALGOPERF).
+ALGOPERF: Mapping[str, Any] = MappingProxyType(
+    {
+        "block_size": 1024,
+        "merge": 1024,
+        "refresh_every": 100,
+        "start_step": 100,
+        "eps": 1e-8,
+        "bias_correction": True,
+        "graft": "adam",
+    }
+)

@@ -9,12 +9,57 @@ logarithm of A's condition number. The order of each product matters, as does sq
 transpose: any other choice lets rounding grow along A's weak directions.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
+
 from shampoo_ref.backend import Array, Backend
-from shampoo_ref.linalg import polynomials
+
+# The two polynomials t(e) ≈ (1 + e)^(−1/p) that the product solver applies to E = M − I.
+
+# One round serves eigenvalues of M from this up to 2. A wider span would cancel more digits.
+_LOWEST = 1 / 16
+_ROUND_DEGREE = 6
+_FIT_ROUNDS = 40
+_TAYLOR_TERMS = 48
+
+
+class Round(NamedTuple):
+    """m ← m·t(m − 1)ᵖ takes [`lowest`, 2] to 1 ± `ripple`. A tiny m grows `growth` times."""
+
+    coefficients: tuple[float, ...]
+    lowest: float
+    ripple: float
+    growth: float
+
+
+@functools.cache
+def round_polynomial(p: int) -> Round:
+    """The least relative error, by Lawson's reweighted least squares."""
+    m = 1 + _LOWEST / 2 + (1 - _LOWEST / 2) * chebyshev.chebpts2(256)
+    weights = np.ones_like(m)
+    for _ in range(_FIT_ROUNDS):
+        t = Polynomial.fit(m - 1, m ** (-1 / p), _ROUND_DEGREE, w=m ** (1 / p) * np.sqrt(weights))
+        weights *= abs(m * t(m - 1) ** p - 1)
+        weights /= weights.max()
+    ripple = abs(m * t(m - 1) ** p - 1).max()
+    return Round(tuple(map(float, t.convert().coef)), _LOWEST, float(ripple), float(t(-1.0) ** p))
+
+
+@functools.cache
+def last_polynomial(p: int, radius: float, ulp: float) -> tuple[float, ...]:
+    """Within `ulp` for |e| ≤ `radius` ≤ 1/2, in the least degree that is a multiple of 3."""
+    k = np.arange(1, _TAYLOR_TERMS)
+    taylor = Polynomial(np.cumprod([1, *((1 - 1 / p - k) / k)]))
+    series = taylor.convert(kind=Chebyshev, domain=[-radius, radius])
+    sizes = np.abs(series.coef)
+    degree = next(d for d in range(3, _TAYLOR_TERMS, 3) if sizes[d + 1 :].sum() <= ulp)
+    return tuple(map(float, series.cutdeg(degree).convert(kind=Polynomial).coef))
+
 
 _MAX_P = 16
 
@@ -34,7 +79,7 @@ def degree(exponent: float) -> int:
 
 def rounds_for(p: int, condition: float) -> int:
     """How many rounds reach a matrix whose Frobenius norm is `condition` least eigenvalues."""
-    polynomial = polynomials.one_round(p)
+    polynomial = round_polynomial(p)
     return 1 + math.ceil(math.log(condition * polynomial.lowest, polynomial.growth))
 
 
@@ -45,7 +90,7 @@ def inverse_root(
 
     The entries must be of order 1.
     """
-    xp, size, polynomial = backend.xp, matrices.shape[1], polynomials.one_round(p)
+    xp, size, polynomial = backend.xp, matrices.shape[1], round_polynomial(p)
     identity = xp.eye(size, dtype=matrices.dtype, device=backend.device(matrices))
     # ‖E³‖_F^(1/3) bounds E's eigenvalues, and overstates them by at most size^(1/6).
     radius = min(polynomial.ripple * size ** (1 / 6), 0.5)
@@ -72,7 +117,7 @@ def inverse_root(
     square = backend.combine((1, -2, 1), (square * (scale * scale), m, identity))
     last = backend.while_loop(unfinished, one_round, iterate(0, m, m, m - identity, square))
 
-    finish = polynomials.finish(p, radius, float(xp.finfo(matrices.dtype).eps))
+    finish = last_polynomial(p, radius, float(xp.finfo(matrices.dtype).eps))
     t = _evaluate(backend, finish, identity, last.powers)
     floor = (1 - radius) / (scale[:, 0, 0] * polynomial.growth**last.rounds)
     return backend.matmul(t, last.x) * scale ** (1 / p), xp.where(last.near, floor, 0 * floor)

@@ -5,7 +5,6 @@ that axis alone, or not at all, is in this form already, so the common case cost
 """
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime.layout import Piece, Stack
 from shampoo_ref.runtime.tiling import Region, Tiling
-
-_OF_FACTORS = re.compile("factor|root|basis")  # A square block has the shape of these, too.
 
 
 def gather(backend: Backend, stack: Stack, arrays: Sequence[Array], dtype: Any) -> Array:
@@ -64,12 +61,13 @@ def retile(
     old: Tiling,
     new: Tiling,
     regions: Sequence[Entries],
+    names: Iterable[str],
     change: Callable[[Array], Array] = lambda whole: whole,
 ) -> tuple[Entries, ...]:
-    """Cut the entries that are shaped like their blocks in another way. Others are left out."""
+    """Cut these entries in another way. One that is not shaped like its block is left out."""
     cut: tuple[Entries, ...] = tuple({} for _ in new.regions) if regions else ()
-    for name in regions[0] if regions else ():
-        if shaped_as_blocks(old, regions, name) and not _OF_FACTORS.match(name):
+    for name in names if regions else ():
+        if shaped_as_blocks(old, regions, name):
             whole = as_parameter(old, regions, name)
             xp = array_api_compat.array_namespace(whole)
             whole = arrange(xp, new, xp.reshape(change(whole), new.shape))

@@ -9,14 +9,11 @@ import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, Self
 
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Backend, Entries, Shape
-from shampoo_ref.linalg.factors import concat
-from shampoo_ref.runtime.state import Run, State, unstack
+from shampoo_ref.backend import Entries, Shape
+from shampoo_ref.runtime.layout import Slot
 from shampoo_ref.runtime.transposition import transpose
 
 FORMAT_VERSION = 2  # Version 1 has no checksum.
@@ -35,6 +32,11 @@ class SavedParameter(NamedTuple):
     shape: Shape
     steps: int
     regions: tuple[Entries, ...]
+
+    @classmethod
+    def of(cls, method: Method, slot: Slot, steps: int, regions: Sequence[Entries]) -> Self:
+        options = recorded_options(method)
+        return cls(type(method).__name__, options, slot.tiling.shape, steps, tuple(regions))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +113,8 @@ class Checkpoint:
             "skipped_steps": self.skipped_steps,
             "parameters": described,
         }
-        metadata = {_HEADER_KEY: (text := json.dumps(header)), _CHECKSUM_KEY: _crc(text, arrays)}
+        text = json.dumps(header)
+        metadata = {_HEADER_KEY: text, _CHECKSUM_KEY: _crc(text, arrays)}
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder, "checkpoint")
             draft.touch()
@@ -132,7 +135,8 @@ class Checkpoint:
         try:
             with safe_open(Path(path), framework="numpy") as file:
                 metadata, keys = file.metadata() or {}, file.keys()
-                header = json.loads(text := metadata[_HEADER_KEY])
+                text = metadata[_HEADER_KEY]
+                header = json.loads(text)
                 check_version(header["version"], FORMAT_VERSION)
                 arrays = {key: file.get_tensor(key) for key in keys}
             has_checksum = header["version"] > 1 or _CHECKSUM_KEY in metadata
@@ -151,33 +155,6 @@ class Checkpoint:
             ) from None
 
 
-def capture(backend: Backend, methods: Sequence[Method], state: State) -> Checkpoint:
-    state.require_whole()
-    parameters, regions = {}, saved_regions(backend, state)
-    for member, slot in enumerate(state.slots):
-        method, steps = methods[slot.group], state.steps.get(member, 0)
-        parameters[slot.name] = SavedParameter(
-            type(method).__name__,
-            recorded_options(method),
-            slot.tiling.shape,
-            steps,
-            regions[member],
-        )
-    return Checkpoint(parameters, state.skipped_steps)
-
-
-def saved_regions(backend: Backend, state: State) -> list[tuple[Entries, ...]]:
-    """A copy on the host of each parameter's regions, or none if it has never had state."""
-    state = state.copy()
-    unstack(state, backend)
-    found = []
-    for member, slot in enumerate(state.slots):
-        regions = [state.loose.get((member, number), []) for number in range(len(slot.share))]
-        started = [sum(blocks for blocks, _ in runs) for runs in regions] == [*map(len, slot.share)]
-        found.append(tuple(_on_host(backend, runs) for runs in regions) if started else ())
-    return found
-
-
 def recorded_options(method: Method) -> dict[str, Any]:
     return {name: as_json(value) for name, value in method.settings().items()}
 
@@ -192,11 +169,6 @@ def check_version(version: Any, newest: int) -> None:
 
 def _listed(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
-
-
-def _on_host(backend: Backend, runs: Sequence[Run]) -> Entries:
-    parts = [entries for _, entries in runs]
-    return {name: concat(np, [backend.to_numpy(part[name]) for part in parts]) for name in parts[0]}
 
 
 def _crc(header: str, arrays: Entries) -> str:

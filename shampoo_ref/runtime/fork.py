@@ -4,33 +4,28 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import array_api_compat
 import numpy as np
 
-from shampoo_ref import methods as built_in
-from shampoo_ref.algorithms.method import Method
-from shampoo_ref.algorithms.step import Step
-from shampoo_ref.backend import Backend, Entries
-from shampoo_ref.linalg.factors import block_norms
+from shampoo_ref.algorithms.declarations import GRADIENT, GRAM, SQUARES, Entry
+from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.backend import Array, Backend, Entries
 from shampoo_ref.runtime import resume
 from shampoo_ref.runtime.blocks import retile
 from shampoo_ref.runtime.checkpoint import (
     Checkpoint,
     CheckpointError,
     SavedParameter,
-    recorded_options,
 )
 from shampoo_ref.runtime.layout import Slot, identities, plan
-from shampoo_ref.runtime.state import initial_entries, templates
+from shampoo_ref.runtime.stages import CARRY, along_the_block, declared_entries
+from shampoo_ref.runtime.state import initial_entries
 
-_ROOT = re.compile(r"root\d*|refresh_norm")
 _SAMPLES = 16
-_FAMILIES = (*built_in.__all__, "AveragedShampoo")
-_FACTORS = {"Shampoo": "sums", "KLShampoo": "whitened", "FullMatrixAdaGrad": "flattened"}
+_TELLING = (SQUARES, GRAM, GRADIENT)  # What shows the size of the gradients, the best first.
 
 
 @dataclasses.dataclass(repr=False)
@@ -54,43 +49,55 @@ class Fork:
 
 
 def fork(
-    methods: Sequence[Method], slots: Sequence[Slot], saved: Checkpoint
+    methods: Sequence[Method], slots: Sequence[Slot], saved: Checkpoint, one_count: bool = False
 ) -> tuple[Checkpoint, Fork]:
-    """A checkpoint that these methods load strictly, and the report."""
+    """A checkpoint that these methods load strictly, and the report.
+
+    A new parameter starts at its own first step, unless all must share `one_count`, as in JAX.
+    """
     saved.require_oriented()
     if not {slot.name for slot in slots} & saved.parameters.keys():
         resume.check_names([slot.name for slot in slots], saved)
     report, parameters = Fork(), {}
-    steps = max(each.steps for each in saved.parameters.values())
+    newcomer = _Past(0, 0.0)
+    if one_count and {slot.name for slot in slots} - saved.parameters.keys():
+        # The largest gradients of the others err towards short steps.
+        sizes = [_gradient_rms(_saved_method(methods[0], x), x) for x in saved.parameters.values()]
+        newcomer = _Past(max(each.steps for each in saved.parameters.values()), max(sizes))
     for slot in (slot.whole() for slot in slots):
         method, old = methods[slot.group], saved.parameters.get(slot.name)
-        regions, fates = _fork_parameter(method, slot, old)
-        # A new parameter joins at the run's step, since JAX has one count for all.
-        taken = steps if old is None else old.steps
-        parameters[slot.name] = SavedParameter(
-            type(method).__name__, recorded_options(method), slot.tiling.shape, taken, regions
-        )
+        regions, fates = _fork_parameter(method, slot, old, newcomer)
+        steps = newcomer.steps if old is None else old.steps
+        parameters[slot.name] = SavedParameter.of(method, slot, steps, regions)
         for fate, names in fates.items():
-            getattr(report, fate).update({slot.name: names} if names else {})
+            if names:
+                getattr(report, fate)[slot.name] = names
     for name in saved.parameters.keys() - parameters.keys():
         report.dropped[name] = _names(saved.parameters[name].regions)
     return Checkpoint(parameters, saved.skipped_steps), report
 
 
+class _Past(NamedTuple):
+    """What a statistic that starts afresh pretends to have seen."""
+
+    steps: int
+    gradient_rms: float
+
+
 def _fork_parameter(
-    method: Method, slot: Slot, old: SavedParameter | None
-) -> tuple[tuple[Entries, ...], dict[str, list[str]]]:
+    method: Method, slot: Slot, old: SavedParameter | None, newcomer: _Past
+) -> tuple[Sequence[Entries], dict[str, list[str]]]:
+    carried: Sequence[Entries] = ()
+    past = newcomer
     if old is not None:
         with contextlib.suppress(CheckpointError):
             whole = resume.adopt(method, slot, old)
             return (whole.regions, {"kept": _names(whole.regions)}) if whole else ((), {})
+        theirs = _saved_method(method, old)
+        past = _Past(old.steps, _gradient_rms(theirs, old))
+        carried = _same_meaning(method, theirs, slot, old) if old.regions else ()
     regions = []
-    kept: dict[str, None] = {}
-    recomputed: dict[str, None] = {}
-    carried: Sequence[Entries] = ()
-    spread = 0.0
-    if old and old.regions:
-        carried, spread = _same_meaning(method, slot, old), _gradient_rms(method, old)
+    fates: dict[str, dict[str, None]] = {"kept": {}, "recomputed": {}}
     for number, region in enumerate(slot.tiling.regions):
         new = initial_entries(_host(), method, region.blocks, region.block, slot.narrow, "cpu")
         same = {
@@ -99,116 +106,134 @@ def _fork_parameter(
             if name in new
             and (array.shape, array.dtype.kind) == (new[name].shape, new[name].dtype.kind)
         }
+        declared = declared_entries(method, region.block)
+        derived = [name for name in new if name in declared and declared[name].kind == "derived"]
         with _host().scope():
-            step = _step_of(method, slot, number, max(old.steps if old else 0, 1))
-            regions.append(_complete(method.delegate(region.block), step, new, same, spread))
-        kept |= dict.fromkeys(same)
-        recomputed |= dict.fromkeys(filter(_ROOT.fullmatch, new))
-    return tuple(regions), {
-        "kept": list(kept),
-        "recomputed": list(recomputed),
-        "fresh": [name for name in _names(regions) if name not in kept | recomputed],
-        "dropped": [n for n in _names(old.regions if old else ()) if n not in _names(regions)],
+            step = _step_of(method, slot, number, max(past.steps, 1))
+            regions.append(_complete(method, step, new, same, derived, past))
+        fates["kept"] |= dict.fromkeys(same)
+        fates["recomputed"] |= dict.fromkeys(derived)
+    names = _names(regions)
+    return regions, {
+        "kept": list(fates["kept"]),
+        "recomputed": list(fates["recomputed"]),
+        "fresh": [name for name in names if name not in fates["kept"] | fates["recomputed"]],
+        "dropped": [name for name in _names(old.regions if old else ()) if name not in names],
     }
 
 
-def _same_meaning(method: Method, slot: Slot, old: SavedParameter) -> Sequence[Entries]:
+def _saved_method(ours: Method, old: SavedParameter) -> Method:
+    """A class that is not defined here is taken for ours. So are the options that are not saved."""
+    is_ours = old.algorithm == type(ours).__name__
+    method_class = type(ours) if is_ours else Method.find(old.algorithm) or type(ours)
+    declarations = ours.declarations()
+    unsaved = {name: x for name, x in ours.values().items() if not declarations[name].saved}
+    theirs = method_class.declarations()
+    usable = {n: x for n, x in unsaved.items() if n in theirs and theirs[n].rule.accepts(x)}
+    return method_class.from_settings(usable | old.options)
+
+
+def _same_meaning(
+    ours: Method, theirs: Method, slot: Slot, old: SavedParameter
+) -> Sequence[Entries]:
     """The saved entries that would mean the same in this slot, in its layout."""
     resume.check_shape(slot, old.shape, may_split=True)
-    ours = _family(type(method)), method.settings(), _names(templates(method, slot))
-    theirs = _saved_family(method, old), old.options, _names(old.regions)
-    regions = [
-        {
-            n: x
-            for n, x in entries.items()
-            if _meaning(n, *theirs) == _meaning(n, *ours) and not _ROOT.fullmatch(n)
-        }
-        for entries in old.regions
-    ]
     tiling = resume.saved_tiling(slot.name, old.shape, old.options)
-    if resume.same_blocks(tiling, slot.tiling):
+    is_recut = not resume.same_blocks(tiling, slot.tiling)
+    regions = []
+    for number, (region, entries) in enumerate(zip(tiling.regions, old.regions, strict=False)):
+        block = slot.tiling.regions[0 if is_recut else number].block
+        before, after = declared_entries(theirs, region.block), declared_entries(ours, block)
+        regions.append({})
+        for name, array in entries.items():
+            gain = _gain(before.get(name), after.get(name), old.steps)
+            if gain is not None:
+                regions[-1][name] = array if gain == 1 else gain * array
+    if not is_recut:
         return regions
-    # Only what is kept entry by entry can be cut in another way.
-    plain = [
-        {n: x for n, x in of.items() if _meaning(n, *theirs) in ("plain", "sums")} for of in regions
-    ]
-    return retile(tiling, slot.tiling, plain)
+    names = along_the_block(theirs, tiling.regions[0].block, regions[0])
+    return retile(tiling, slot.tiling, regions, names)
 
 
-def _meaning(entry: str, family: str, options: Mapping[str, Any], entries: list[str]) -> Any:
-    if entry in ("momentum", "squares") and family == "SOAP":
-        return sorted(name for name in entries if name.startswith("basis")) or "plain"
-    if entry == "squares" and options.get("graft") == "adagrad" and not options.get("diagonal"):
-        return "sums"
-    if entry.startswith("factor"):
-        return _FACTORS.get(family, "averages")
-    if entry in ("momentum", "squares", "carry"):
-        return "plain"
-    return family.replace("Averaged", "AdamW")
+def _gain(before: Entry | None, after: Entry | None, steps: int) -> float | None:
+    """What a saved entry is multiplied by to serve as ours, or None if it cannot."""
+    if before is None or after is None:  # Nothing is known against one that is not declared.
+        known = before or after
+        return 1 if known is None or (known.axis is None and not known.rotated) else None
+    if before._replace(decay=None) != after._replace(decay=None) or after.kind == "derived":
+        return None
+    if before.decay == after.decay or steps == 0:
+        return 1
+    return after.weight(steps) / before.weight(steps)  # As if it had always had our decay.
 
 
-def _gradient_rms(method: Method, old: SavedParameter) -> float:
-    """Roughly the size of the saved run's gradients, from any statistic that shows it."""
-    theta, beta = getattr(method, "betas", (0.95, 0.95))
-    about = _saved_family(method, old), old.options, _names(old.regions)
-    for name in ("squares", "factor0", "factor1", "factor", "momentum"):
-        arrays = [entries[name].astype(float) for entries in old.regions if name in entries]
-        if arrays and (meaning := _meaning(name, *about)) != "whitened":
-            if name == "momentum":  # As if it were all noise, which errs towards short steps.
-                arrays = [array**2 * (1 + theta) / (1 - theta) for array in arrays]
-            elif name != "squares":
-                arrays = [np.linalg.diagonal(x) if x.ndim == 3 else x for x in arrays]
-            weight = old.steps if meaning in ("sums", "flattened") else 1 - beta**old.steps
-            weight = 1 - theta ** (2 * old.steps) if name == "momentum" else weight
-            return math.sqrt(sum(x.sum() for x in arrays) / math.prod(old.shape) / (weight or 1))
-    return 0.0
+def _gradient_rms(theirs: Method, old: SavedParameter) -> float:
+    """Roughly the size of the saved run's gradients, from the statistic that shows it best."""
+    tiling = resume.saved_tiling("", old.shape, old.options)
+    total = 0.0
+    for region, entries in zip(tiling.regions, old.regions, strict=False):
+        declared = declared_entries(theirs, region.block)
+        known = [name for name in entries if name in declared and declared[name].of in _TELLING]
+        if known and old.steps:
+            best = min(known, key=lambda name: _TELLING.index(declared[name].of))
+            total += _sum_of_squares(declared[best], entries[best].astype(float), old.steps)
+    return math.sqrt(total / max(math.prod(old.shape), 1))
 
 
-def _complete(method: Method, step: Step, new: Entries, same: Entries, spread: float) -> Entries:
+def _sum_of_squares(entry: Entry, array: Array, steps: int) -> float:
+    """That of one gradient's entries."""
+    if entry.of == GRADIENT:  # As if it were all noise, which errs towards short steps.
+        share = steps
+        if entry.kind == "average":
+            share = (1 - entry.decay) / (1 + entry.decay) * entry.weight(2 * steps)
+        return float((array**2).sum() / share)
+    is_matrix = entry.axis is not None and array.ndim == 3
+    return float((np.linalg.diagonal(array) if is_matrix else array).sum() / entry.weight(steps))
+
+
+def _complete(
+    method: Method, step: Step, new: Entries, same: Entries, derived: list[str], past: _Past
+) -> Entries:
     """Statistics that start afresh see the kept momentum, and noise as large as the gradients.
 
     From zero, and with no bias correction left at a late step, they would give huge steps.
     """
-    decay = getattr(method, "betas", (None, None))[1]
-    full, seeded = (1 - decay**step.k, 1 - decay**_SAMPLES) if decay else (step.k, _SAMPLES)
-    step.param, entries = step.zeros(*step.shape), new | same
-    fixed = same | {name: new[name] for name in new.keys() - same.keys() if name == "momentum"}
-    rng, mean = np.random.default_rng(0), same.get("momentum", 0)
-    for _ in range(_SAMPLES):
-        sample = mean + spread * rng.standard_normal(step.param.shape)
-        step.grad = (sample * math.sqrt(full / seeded)).astype(step.dtype)
-        entries |= method.statistics(step, entries) | fixed
-        if not spread or all(_ROOT.fullmatch(name) for name in new.keys() - fixed.keys()):
-            break
-    if roots := list(filter(_ROOT.fullmatch, new)):
-        entries |= {name: x for name, x in method.roots(step, entries).items() if name in roots}
-    if "refresh_norm" in roots:
-        signal = {"signal": entries["momentum"]} if "momentum" in entries else {}
-        direction = method.direction(step, entries | signal)["direction"]
-        entries["refresh_norm"] = block_norms(_host(), direction)
+    declared, stages = declared_entries(method, step.shape), method.delegate(step.shape)
+    momenta = [name for name in new if name in declared and declared[name].of == GRADIENT]
+    fixed = {name: new[name] for name in [*momenta, CARRY] if name in new} | same
+    fresh = [name for name in new if name not in fixed and name not in derived]
+    is_seeded = bool(fresh and past.gradient_rms)
+    if not (is_seeded or derived):
+        return new | same
+    entries, rng = new | same, np.random.default_rng(0)
+    means = [same[name] for name in momenta if name in same and declared[name].kind == "average"]
+    for _ in range(_SAMPLES if is_seeded else 1):
+        noise = past.gradient_rms * rng.standard_normal(step.param.shape)
+        step.grad = (noise + means[0] if means else noise).astype(step.dtype)
+        entries |= stages.statistics(step, entries) | fixed
+    for name in fresh:
+        entry = declared.get(name)
+        if not is_seeded:
+            entries[name] = new[name]
+        elif entry and entry.kind != "basis":  # As if it had seen all the steps so far.
+            start = new[name] * (1 if entry.kind == "sum" else entry.decay**_SAMPLES)
+            gain = entry.weight(step.k) / entry.weight(_SAMPLES)
+            entries[name] = (start + gain * (entries[name] - start)).astype(new[name].dtype)
+    if derived:
+        entries |= {name: x for name, x in stages.derive(step, entries).items() if name in derived}
     return {name: entries[name] for name in new}
-
-
-def _saved_family(method: Method, old: SavedParameter) -> str:
-    """A class that is not defined here is taken for one like ours."""
-    classes = [found for found in _subclasses(Method) if found.__name__ == old.algorithm]
-    return _family(classes[-1] if classes else type(method))
 
 
 def _step_of(method: Method, slot: Slot, number: int, k: int) -> Step:
     (stack,) = plan({0: slot.only(number)})
     step = Step(_host(), stack.blocks, stack.block, np.dtype(method.state_dtype), "cpu", k)
     step.identities = lambda: identities([slot], stack)
+    step.param = step.zeros(*step.shape)
+    step.extras = {
+        name: step.param if kind == "array" else np.zeros((), step.dtype)
+        for name, kind in method.extras.items()
+    }
     return step
-
-
-def _family(method_class: type[Method]) -> str:
-    names = [base.__name__ for base in method_class.__mro__]
-    return next((name for name in names if name in _FAMILIES), "")
-
-
-def _subclasses(base: type[Method]) -> list[type[Method]]:
-    return [found for child in base.__subclasses__() for found in (child, *_subclasses(child))]
 
 
 def _names(regions: Sequence[Entries]) -> list[str]:

@@ -31,11 +31,13 @@ def check_array(backend: Backend, array: Any, name: str, role: str = "parameter"
         raise TypeError(f"{role} {name!r} must be real floating point; got dtype {array.dtype}")
 
 
-def check_pair(backend: Backend, slot: Slot, param: Array, grad: Array) -> Any:
-    """Check a parameter and its gradient, and return their device."""
+def check_pair(
+    backend: Backend, slot: Slot, param: Array, grad: Array, role: str = "gradient"
+) -> Any:
+    """Check a parameter and its gradient, or another array like it, and return their device."""
     name, shape = slot.name, slot.tiling.shape
     check_array(backend, param, name)
-    check_array(backend, grad, name, "the gradient of parameter")
+    check_array(backend, grad, name, f"the {role} of parameter")
     if param.shape != shape:
         raise ValueError(
             f"parameter {name!r} has shape {tuple(param.shape)}, but had shape {shape} when the "
@@ -43,15 +45,32 @@ def check_pair(backend: Backend, slot: Slot, param: Array, grad: Array) -> Any:
         )
     if grad.shape != shape:
         raise ValueError(
-            f"the gradient of parameter {name!r} has shape {tuple(grad.shape)}; expected {shape}"
+            f"the {role} of parameter {name!r} has shape {tuple(grad.shape)}; expected {shape}"
         )
     device = backend.device(param)
     if backend.device(grad) != device:
         raise ValueError(
-            f"parameter {name!r} is on device {device}, but its gradient is on "
-            f"{backend.device(grad)}"
+            f"parameter {name!r} is on device {device}, but its {role} is on {backend.device(grad)}"
         )
     return device
+
+
+def check_extras(method: Method, given: Mapping[str, Any]) -> None:
+    algorithm = type(method).__name__
+    if not isinstance(given, Mapping):
+        raise TypeError(f"extras must be a dict from names to inputs; got {type(given).__name__}")
+    for name in sorted(given.keys() - method.extras.keys()):
+        raise TypeError(f"{algorithm} takes no extra {name!r}. It takes {list(method.extras)}")
+    for name, kind in method.extras.items():
+        if given.get(name) is None:
+            form = "a number" if kind == "number" else "an array like each parameter"
+            raise TypeError(f"each step of {algorithm} needs the extra {name!r}, which is {form}")
+
+
+def check_number(value: Any, name: str) -> None:
+    if not (isinstance(value, int | float) or getattr(value, "shape", None) == ()):
+        found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+        raise TypeError(f"the extra {name!r} must be one number; got {found}")
 
 
 def in_order(slots: Sequence[Slot], arrays: Mapping[str, Any], what: str) -> list[Any]:
@@ -97,17 +116,22 @@ def nonfinite_error(
     if not is_finite(backend, grad):
         return nonfinite_gradient(name)
     if param is not None and method.needs_params and not is_finite(backend, param):
-        return NonFiniteError(f"parameter {name!r} contains NaN or inf. {_UNCHANGED}")
+        return nonfinite_input(f"parameter {name!r}")
     return nonfinite_result(method, name, entry, backend.solver_message)
 
 
 def nonfinite_gradient(name: str) -> NonFiniteError:
-    return NonFiniteError(f"the gradient of parameter {name!r} contains NaN or inf. {_UNCHANGED}")
+    return nonfinite_input(f"the gradient of parameter {name!r}")
+
+
+def nonfinite_input(what: str) -> NonFiniteError:
+    return NonFiniteError(f"{what} contains NaN or inf. {_UNCHANGED}")
 
 
 def nonfinite_result(method: Method, name: str, entry: str, said: str) -> NonFiniteError:
-    hint = f" A solver said: {said.rstrip('.')}." * bool(said)
-    hint += ' state_dtype="float64" has a wider range.' * (method.state_dtype == "float32")
+    hint = f" A solver said: {said.rstrip('.')}." if said else ""
+    if method.state_dtype == "float32":
+        hint += ' state_dtype="float64" has a wider range.'
     return NonFiniteError(
         f"the {entry} of parameter {name!r} is not finite: it overflowed or underflowed "
         f"{method.state_dtype}, or a solver failed to converge.{hint} {_UNCHANGED}"

@@ -1,9 +1,10 @@
-"""Shapes only: how the blocks of many parameters are grouped into stacks."""
+"""Shapes only: how blocks are grouped into stacks, and shared among threads and processes."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,14 +81,21 @@ class Stack(NamedTuple):
     group: int
     narrow: str
 
+    def regions(self) -> dict[tuple[int, int], int]:
+        """How many of its blocks are in each region, by the parameter's place and the region's."""
+        counts: dict[tuple[int, int], int] = defaultdict(int)
+        for piece in self.pieces:
+            counts[piece.member, piece.region] += piece.blocks
+        return counts
 
-def block_entries(block: Shape, entries: Entries) -> int:
+
+def block_entries(method: Method, block: Shape, entries: Entries) -> int:
     """Roughly how many numbers a block's step works on, given any stack of its state."""
-    return max(math.prod(block) * (1 + len(block)), factor_entries(entries))
+    return max(math.prod(block) * (1 + len(block)), factor_entries(method, block, entries))
 
 
-def factor_entries(entries: Entries) -> int:
-    return sum(math.prod(x.shape[1:]) for name, x in entries.items() if name.startswith("factor"))
+def factor_entries(method: Method, block: Shape, entries: Entries) -> int:
+    return sum(math.prod(entries[name].shape[1:]) for name in method.factors(block, entries))
 
 
 def plan(
@@ -115,26 +123,36 @@ def plan(
 
 
 def _fill_stacks(
-    slots: Mapping[int, Slot], holdings: Sequence[tuple[int, int, range]], per_stack: int
+    slots: Mapping[int, Slot], holdings: Sequence[tuple[int, int, range]], size: int
 ) -> list[list[Piece]]:
+    """A stack is several whole regions, or a part of one. Either can be a view of the state."""
     stacks: list[list[Piece]] = []
+    shared: list[Piece] = []
     room = 0
     for member, number, held in holdings:
-        offset, tiling = 0, slots[member].tiling
-        while offset < len(held):
-            if room == 0:
-                stacks.append([])
-                room = per_stack
-            taken = held[offset : offset + room]
-            for box in tiling.regions[number].boxes(taken):
-                slices = None if box.extent == tiling.merged else box.slices
-                rows = (box.blocks * box.block[0], *box.block[1:])
-                verbatim = box.extent == rows == tiling.shape and not (slices or tiling.order)
-                piece = Piece(member, tiling, number, offset, box.blocks, box, slices, verbatim)
-                stacks[-1].append(piece)
-                offset += box.blocks
-            room -= len(taken)
+        tiling = slots[member].tiling
+        if len(held) > size:
+            for offset in range(0, len(held), size):
+                stacks.append(_pieces(member, tiling, number, held[offset : offset + size], offset))
+            continue
+        if 2 * room < len(held):  # Most of the region would not fit.
+            shared, room = [], size
+            stacks.append(shared)
+        shared += _pieces(member, tiling, number, held, 0)
+        room -= len(held)
     return stacks
+
+
+def _pieces(member: int, tiling: Tiling, number: int, taken: range, offset: int) -> list[Piece]:
+    """A run of one region's blocks, as boxes."""
+    pieces = []
+    for box in tiling.regions[number].boxes(taken):
+        slices = None if box.extent == tiling.merged else box.slices
+        rows = (box.blocks * box.block[0], *box.block[1:])
+        is_verbatim = box.extent == rows == tiling.shape and not (slices or tiling.order)
+        pieces.append(Piece(member, tiling, number, offset, box.blocks, box, slices, is_verbatim))
+        offset += box.blocks
+    return pieces
 
 
 def identities(slots: Sequence[Slot], stack: Stack) -> NDArray[np.int32]:
@@ -156,3 +174,52 @@ def first_block(slot: Slot, piece: Piece) -> int:
 def unwrapped(name: str) -> str:
     """Without what DDP and `torch.compile` put in a parameter's name."""
     return re.sub(r"\b(module|_orig_mod)\.", "", name)
+
+
+# Share work among threads and processes, by a rough cost of each block's step.
+
+# An eigendecomposition, and a pass through memory, in the flops of a product that takes as long.
+_EIGH_CUBIC, _EIGH_QUADRATIC = 10, 2000
+_FLOPS_PER_PASS = 50
+_PASSES = 4
+
+
+def flops(method: Method, block: Shape, refresh: float | None = None) -> float:
+    """`refresh` is 1 on a step that refreshes and 0 on another. By default, it is the average."""
+    products, sizes, every = method.cost(block)
+    share = 1 / every if refresh is None else refresh
+    roots = sum(_EIGH_CUBIC * n**3 + _EIGH_QUADRATIC * n**2 for n in sizes)
+    return products + math.prod(block) * _PASSES * _FLOPS_PER_PASS + share * roots
+
+
+def arithmetic(method: Method, block: Shape) -> float:
+    """The flops of an average step, with no allowance for what else takes time."""
+    products, sizes, every = method.cost(block)
+    return products + sum(_EIGH_CUBIC * n**3 for n in sizes) / every
+
+
+def divide(
+    methods: Sequence[Method], slots: Sequence[Slot], loads: list[float]
+) -> list[tuple[tuple[range, ...], ...]]:
+    """Each slot's share for each process. `loads` has one cost per process, and is added to.
+
+    Every process takes an equal run of a region's blocks. What is left over goes to the least
+    loaded, and the costliest blocks are dealt first.
+    """
+    regions = [
+        (flops(methods[slot.group], region.block), member, number, region.blocks)
+        for member, slot in enumerate(slots)
+        for number, region in enumerate(slot.tiling.regions)
+    ]
+    ranks = range(len(loads))
+    runs = {}
+    for cost, member, number, blocks in sorted(regions, key=lambda region: -region[0]):
+        each, left_over = divmod(blocks, len(loads))
+        idle = set(sorted(ranks, key=loads.__getitem__)[:left_over])
+        counts = [each + (rank in idle) for rank in ranks]
+        loads[:] = [load + count * cost for load, count in zip(loads, counts, strict=True)]
+        runs[member, number] = [range(*run) for run in pairwise(accumulate(counts, initial=0))]
+    return [
+        tuple(tuple(runs[member, n][rank] for n in range(len(slot.share))) for rank in ranks)
+        for member, slot in enumerate(slots)
+    ]

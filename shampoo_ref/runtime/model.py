@@ -5,16 +5,52 @@ import functools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.backend import Array, Backend
 from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.blocks import arrange, as_box, assemble, by_region, slab
 from shampoo_ref.runtime.layout import Piece
-from shampoo_ref.runtime.placement import state_device
-from shampoo_ref.runtime.state import State
+from shampoo_ref.runtime.state import State, state_device
+
+
+class Extras(NamedTuple):
+    """A step's extra inputs by name. One that is an array is listed for each parameter."""
+
+    numbers: Mapping[str, float]
+    arrays: Mapping[str, Sequence[Array]]
+
+    @classmethod
+    def read(
+        cls, method: Method, given: Mapping[str, Any] | None, in_order: Callable[[Any], list[Array]]
+    ) -> "Extras":
+        """`in_order` lists the arrays of one extra, from the form that the user gives them in."""
+        if not (given or method.extras):
+            return NO_EXTRAS
+        given = given or {}
+        guards.check_extras(method, given)
+        numbers, arrays = {}, {}
+        for name, kind in method.extras.items():
+            if kind == "array":
+                arrays[name] = in_order(given[name])
+            else:
+                guards.check_number(given[name], name)
+                numbers[name] = float(_detached(given[name]))
+        return cls(numbers, arrays)
+
+
+NO_EXTRAS = Extras({}, {})
+
+
+def _detached(number: Any) -> Any:
+    return number.item() if hasattr(number, "item") else number
+
+
+def parts_of(array: Array) -> list[Array]:
+    """A whole array, or this process's rows of each of its regions."""
+    return [part for part in array if part is not None] if isinstance(array, list) else [array]
 
 
 class Model:
@@ -23,21 +59,42 @@ class Model:
     in_place = False
 
     def __init__(
-        self, backend: Backend, state: State, params: Sequence[Array], grads: Sequence[Array]
+        self,
+        backend: Backend,
+        state: State,
+        params: Sequence[Array],
+        grads: Sequence[Array],
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         self.backend, self.state, self.slots = backend, state, state.slots
         self.params, self.grads = list(params), list(grads)
+        self.numbers = extras.numbers
+        self.extras = {name: list(arrays) for name, arrays in extras.arrays.items()}
         self.dtypes = [getattr(param, "dtype", None) for param in params]
         self.at_home: dict[int, Array] = {}  # The parameters that `params` has copies of.
         self.waiting: dict[int, list[tuple[Piece, Array]]] = defaultdict(list)
 
     def check(self) -> dict[int, Any]:
         """Refuse bad input, and return the device of each parameter that has a gradient."""
-        return {
-            member: guards.check_pair(self.backend, slot, self.params[member], self.grads[member])
-            for member, slot in enumerate(self.slots)
-            if self.grads[member] is not None
-        }
+        devices = {}
+        for member, slot in enumerate(self.slots):
+            param, grad = self.params[member], self.grads[member]
+            if grad is not None:
+                devices[member] = guards.check_pair(self.backend, slot, param, grad)
+                for name, arrays in self.extras.items():
+                    guards.check_pair(self.backend, slot, param, arrays[member], f"extra {name!r}")
+        return devices
+
+    def require_finite_extras(self, member: int) -> None:
+        """For a step that is not finite, of which an extra input may be the cause."""
+        for name, number in self.numbers.items():
+            if not math.isfinite(number):
+                raise guards.nonfinite_input(f"the extra {name!r}")
+        for name, arrays in self.extras.items():
+            if not all(guards.is_finite(self.backend, x) for x in parts_of(arrays[member])):
+                raise guards.nonfinite_input(
+                    f"the extra {name!r} of parameter {self.slots[member].name!r}"
+                )
 
     def offload(self, methods: Sequence[Method], devices: dict[int, Any]) -> dict[int, Any]:
         """Each state's device. Where that is another, the step works on copies that are there."""
@@ -53,7 +110,7 @@ class Model:
 
     def copy_to(self, member: int, device: Any) -> None:
         self.at_home[member] = self.params[member]
-        for arrays in (self.params, self.grads):
+        for arrays in (self.params, self.grads, *self.extras.values()):
             arrays[member] = self.backend.move(arrays[member], device)
 
     def bring_back(self) -> None:

@@ -1,26 +1,24 @@
 """The pure interface: `init` and `step` on the arrays of an Array API library."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, cast, overload
 
 import array_api_compat
+import numpy as np
 
 from shampoo_ref.algorithms.declarations import publish
 from shampoo_ref.algorithms.method import Method
-from shampoo_ref.backend import Array, Backend, Tree
-from shampoo_ref.backend.requirements import require_array_api
-from shampoo_ref.runtime import capacity, guards, metrics, reading
-from shampoo_ref.runtime.checkpoint import Checkpoint, capture
-from shampoo_ref.runtime.fork import Fork, fork
+from shampoo_ref.backend import Array, Backend, Tree, require_array_api
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime.checkpoint import Checkpoint
+from shampoo_ref.runtime.fork import Fork
 from shampoo_ref.runtime.layout import Slot, narrow_name
-from shampoo_ref.runtime.model import Model
-from shampoo_ref.runtime.placement import state_device, state_devices
-from shampoo_ref.runtime.resume import restore
-from shampoo_ref.runtime.run_step import take_step
-from shampoo_ref.runtime.state import State, restack
-from shampoo_ref.runtime.summary import Summary, summarize
-from shampoo_ref.runtime.tree import named_leaves, replace_leaves
+from shampoo_ref.runtime.model import Extras, Model
+from shampoo_ref.runtime.run import Run, Summary, summarize
+from shampoo_ref.runtime.screen import check_capacity
+from shampoo_ref.runtime.state import State, restack, state_devices
+from shampoo_ref.runtime.step import take_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +39,9 @@ class Optimizer:
         arrays = named_leaves(params)
         return start(_checked_backend_of(arrays), self.method, arrays, in_place=False)
 
-    def step(self, params: Tree, grads: Tree, state: State) -> tuple[Tree, State]:
+    def step(
+        self, params: Tree, grads: Tree, state: State, extras: Mapping[str, Any] | None = None
+    ) -> tuple[Tree, State]:
         """The next parameters and state. A parameter whose gradient is None stands still."""
         arrays = named_leaves(params)
         backend = _backend_of(arrays)
@@ -52,7 +52,7 @@ class Optimizer:
             in_order = {slot.name: x for slot, x in zip(state.slots, old, strict=True)}
             state = self.restore(self.checkpoint(state, params), in_order)
         state = state.copy()
-        model = Model(backend, state, old, gradients)
+        model = Model(backend, state, old, gradients, nested_extras(self.method, state, extras))
         take_step([self.method], state, model)
         new = {slot.name: param for slot, param in zip(state.slots, model.params, strict=True)}
         return replace_leaves(params, new), state
@@ -66,7 +66,7 @@ class Optimizer:
         return summarize([self.method], slots_of(self.method, named_leaves(params)))
 
     def checkpoint(self, state: State, params: Tree) -> Checkpoint:
-        return capture(_backend_of(named_leaves(params)), [self.method], state)
+        return Run(_backend_of(named_leaves(params)), [self.method], state).checkpoint()
 
     @overload
     def restore(self, saved: Checkpoint, params: Tree, strict: Literal[True] = True) -> State: ...
@@ -78,23 +78,20 @@ class Optimizer:
         """The state. Without `strict`, it forks another run, and gives the report too."""
         arrays = named_leaves(params)
         backend, slots = _checked_backend_of(arrays), slots_of(self.method, arrays)
-        if not strict:
-            saved, report = fork([self.method], slots, saved)
-            return self.restore(saved, params), report
         devices = state_devices(backend, [self.method], slots, arrays.values())
-        return restore(backend, [self.method], slots, devices, saved)
+        state, report = Run(backend, [self.method], State(slots), devices).restored(saved, strict)
+        return state if strict else (state, report)
 
     def read(self, state: State, params: Tree, name: str, entry: str) -> Any:
         """A copy of an entry of the named parameter's state, in its shape or else by block."""
-        backend = _backend_of(arrays := named_leaves(params))
-        devices = {
-            key: state_device(backend, self.method, backend.device(x)) for key, x in arrays.items()
-        }
-        return reading.read(backend, [self.method], state, name, entry, devices.get(name))
+        arrays = named_leaves(params)
+        backend, in_order = _backend_of(arrays), guards.in_order(state.slots, arrays, "arrays")
+        devices = state_devices(backend, [self.method], state.slots, in_order)
+        return Run(backend, [self.method], state, devices).read(name, entry)
 
     def metrics(self, state: State) -> dict[str, float]:
         """With `log_metrics=True`, a flat dict that describes each parameter's last step."""
-        return metrics.read([self.method], state.logbook, state.slots, state.steps)
+        return Run(Backend(np), [self.method], state).metrics()
 
 
 def from_method[**P](method: Callable[P, Method]) -> Callable[P, Optimizer]:
@@ -109,6 +106,13 @@ def from_method[**P](method: Callable[P, Method]) -> Callable[P, Optimizer]:
     return create
 
 
+def nested_extras(method: Method, state: State, given: Mapping[str, Any] | None) -> Extras:
+    """Where each array is nested like the parameters."""
+    return Extras.read(
+        method, given, lambda tree: guards.in_order(state.slots, named_leaves(tree), "extras")
+    )
+
+
 def slots_of(method: Method, arrays: Mapping[str, Array]) -> tuple[Slot, ...]:
     return tuple(Slot.create(name, array, method) for name, array in arrays.items())
 
@@ -118,7 +122,7 @@ def start(backend: Backend, method: Method, arrays: Mapping[str, Array], in_plac
     for name, array in arrays.items():
         guards.check_array(backend, array, name)
     state = State(slots_of(method, arrays))
-    capacity.check(backend, [method], state.slots, list(arrays.values()), in_place)
+    check_capacity(backend, [method], state.slots, list(arrays.values()), in_place)
     devices = state_devices(backend, [method], state.slots, arrays.values())
     restack(state, backend, [method], dict(enumerate(devices)))
     return state
@@ -138,3 +142,42 @@ def _backend_of(arrays: Mapping[str, Array]) -> Backend:
     if not array_api_compat.is_array_api_obj(first):
         raise TypeError(f"parameter {name!r} must be a dense array; got {type(first).__name__}")
     return Backend(array_api_compat.array_namespace(first))
+
+
+# Nested lists, tuples and dicts of arrays.
+
+_LONE_ARRAY = "0"
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    """The leaves by their dotted paths, such as "layers.0.weight". None is a leaf."""
+    leaves: dict[str, Any] = {}
+    for name, leaf in _walk(tree, ""):
+        if name in leaves:
+            raise ValueError(f"two parameters are both named {name!r}")
+        leaves[name] = leaf
+    return leaves
+
+
+def replace_leaves(tree: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
+    """A tree shaped like `tree`, of the `leaves` with the same names."""
+    if isinstance(tree, Mapping):
+        return {key: replace_leaves(tree[key], leaves, f"{path}{key}.") for key in tree}
+    if not isinstance(tree, list | tuple):
+        return leaves[path[:-1] or _LONE_ARRAY]
+    children = [replace_leaves(child, leaves, f"{path}{key}.") for key, child in _children(tree)]
+    return getattr(tree, "_make", type(tree))(children)
+
+
+def _children(tree: Tree) -> Iterator[tuple[Any, Tree]]:
+    if isinstance(tree, Mapping):
+        return iter(tree.items())
+    return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+
+
+def _walk(tree: Tree, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, list | tuple | Mapping):
+        for key, child in _children(tree):
+            yield from _walk(child, f"{path}{key}.")
+    else:
+        yield path[:-1] or _LONE_ARRAY, tree

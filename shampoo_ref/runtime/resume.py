@@ -10,13 +10,12 @@ import numpy as np
 
 from shampoo_ref.algorithms.declarations import as_builtin, without
 from shampoo_ref.algorithms.method import LAYOUT, Method
-from shampoo_ref.algorithms.relatives.muon import Muon
 from shampoo_ref.backend import Backend, Entries, Shape, dtype_name
 from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.blocks import retile
-from shampoo_ref.runtime.carry import CARRY
 from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, SavedParameter, as_json
 from shampoo_ref.runtime.layout import Slot, tiling_for
+from shampoo_ref.runtime.stages import CARRY, along_the_block
 from shampoo_ref.runtime.state import ParameterState, State, templates
 from shampoo_ref.runtime.tiling import Tiling
 
@@ -56,11 +55,11 @@ def check_grouping(
     methods: Sequence[Method], slots: Sequence[Slot], saved: Mapping[str, Mapping[str, Any]]
 ) -> None:
     """Spell out the roles that give each parameter the kind of step that it was saved with."""
-    differences = {
-        slot.name: found
-        for slot in slots
-        if slot.name in saved and (found := _regrouped(methods[slot.group], slot, saved[slot.name]))
-    }
+    differences = {}
+    for slot in slots:
+        option = slot.name in saved and _regrouped(methods[slot.group], slot, saved[slot.name])
+        if option:
+            differences[slot.name] = option
     for name, option in differences.items():
         roles = {n: "embedding" if saved[n].get("diagonal") else "matrix" for n in differences}
         raise CheckpointError(
@@ -72,8 +71,9 @@ def check_grouping(
 
 def _regrouped(method: Method, slot: Slot, saved: Mapping[str, Any]) -> str | None:
     """The option in which the parameter's role now makes it differ."""
-    if method.is_entrywise or saved.get("diagonal"):
-        return None if method.is_entrywise and saved.get("diagonal") else "diagonal"
+    was_entrywise = method.from_settings(saved).is_entrywise
+    if method.is_entrywise or was_entrywise:
+        return None if method.is_entrywise and was_entrywise else "diagonal"
     if method.batch_axes and not saved.get("batch_axes"):
         return "batch_axes"
     was_misfolded = slot.role == "attention" and saved.get("shape") == slot.tiling.shape
@@ -89,7 +89,7 @@ def adopt(method: Method, slot: Slot, saved: SavedParameter) -> ParameterState |
     tiling = saved_tiling(slot.name, saved.shape, saved.options)
     recut = not same_blocks(tiling, slot.tiling)
     changed = changed_options(method, slot, theirs)
-    if recut and not _may_recut(method, tiling):
+    if recut and not method.may_recut([region.block for region in tiling.regions]):
         check_shape(slot, saved.shape)
         changed += [name for name in LAYOUT if theirs[name] != getattr(method, name)]
     if changed:
@@ -105,7 +105,8 @@ def adopt(method: Method, slot: Slot, saved: SavedParameter) -> ParameterState |
         return None
     if recut:  # Entries of another shape can stay only where there is one region.
         others = regions[0] if len(regions) == len(slot.share) == 1 else {}
-        regions = tuple(others | entries for entries in retile(tiling, slot.tiling, regions))
+        names = along_the_block(method, tiling.regions[0].block, regions[0]) if regions else []
+        regions = tuple(others | cut for cut in retile(tiling, slot.tiling, regions, names))
     whole = ParameterState(saved.steps, follow_dtype(slot.whole(), regions))
     check_entries(method, slot.whole(), whole)
     return whole
@@ -166,7 +167,7 @@ def check_shape(slot: Slot, shape: Sequence[int], may_split: bool = False) -> No
     """Frameworks differ in whether heads have an axis of their own, which `may_split` allows."""
     ours, theirs = slot.tiling.shape, tuple(shape)
     if ours != theirs and not (may_split and _only_splits(ours, theirs)):
-        hint = ". Checkpoint.transposed reorders axes" * (sorted(ours) == sorted(theirs))
+        hint = ". Checkpoint.transposed reorders axes" if sorted(ours) == sorted(theirs) else ""
         raise CheckpointError(
             f"parameter {slot.name!r} has shape {ours}, but its saved state is for shape "
             f"{theirs}{hint}"
@@ -211,13 +212,6 @@ def take_share(backend: Backend, slot: Slot, whole: ParameterState, device: Any)
                     array = backend.move(array[held.start : held.stop], device)
             taken[name] = array
     return ParameterState(whole.steps, regions)
-
-
-def _may_recut(method: Method, saved: Tiling) -> bool:
-    """The first release's Muon took any tensor, as its first axis against the rest."""
-    was_tensor = any(len(region.block) > 2 for region in saved.regions)
-    is_folded = isinstance(method, Muon) and method.merge == "first" and not method.batch_axes
-    return method.is_entrywise or (was_tensor and is_folded)
 
 
 def _only_splits(one: Shape, other: Shape) -> bool:

@@ -1,19 +1,50 @@
-"""Make signal handlers wait, so that they see a step whole, and cannot interrupt it."""
+"""Keep signal handlers and other threads from seeing half a step, or from interrupting a write."""
 
-import _signal  # type: ignore[import-not-found]
 import ctypes
+import importlib
+import importlib.util
+import itertools
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 # `signal`'s own functions convert each handler to an enum, which takes longer than a small step.
+_signal: Any = importlib.import_module("_signal") if importlib.util.find_spec("_signal") else signal
 _NUMBERS = tuple(map(int, signal.valid_signals()))
 
 # Setting a Python handler removes one that C code has put in front of it, as faulthandler does.
 _Action = ctypes.c_char * 256  # Room for any platform's struct sigaction.
 _sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+
+
+class StepLock:
+    """It makes other threads wait for a step. A copy of an optimizer gets a lock of its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> Any:
+        return StepLock, ()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def comes_from_a_handler(error: BaseException) -> bool:
+    """Python calls a signal handler with the frame that it has interrupted."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for interrupted, frame in itertools.pairwise(frames):
+        for value in frame.f_locals.values():
+            arguments = value if type(value) is tuple else (value,)
+            if any(argument is interrupted for argument in arguments):
+                return True
+    return False
 
 
 class HeldSignals:

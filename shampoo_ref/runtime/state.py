@@ -1,7 +1,8 @@
-"""An optimizer's state. It stays stacked between steps, and comes apart per parameter on demand.
+"""An optimizer's state: each parameter's regions, as a checkpoint has them.
 
-Arrays move one stack or one region at a time, and the state is whole after each move. So no move
-needs much memory, or loses anything if it fails.
+A stack is a view of the regions, so a step writes straight into them. Regions that share a stack
+are moved side by side, one stack at a time. The state is whole after each move, so no move needs
+much memory, or loses anything if it fails.
 """
 
 import copy
@@ -13,15 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shampoo_ref.algorithms.method import Method
-from shampoo_ref.algorithms.step import Step
-from shampoo_ref.backend import Backend, Entries, Shape
+from shampoo_ref.algorithms.method import Method, Step
+from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
-from shampoo_ref.runtime.balance import flops
-from shampoo_ref.runtime.carry import CARRY, no_carry
-from shampoo_ref.runtime.layout import Slot, Stack, block_entries, plan
-from shampoo_ref.runtime.metrics import Logbook
-from shampoo_ref.runtime.run_stack import blame, initialize
+from shampoo_ref.runtime.layout import Slot, Stack, block_entries, flops, plan
+from shampoo_ref.runtime.stages import CARRY, blame, initialize, no_carry
+
+# By parameter and metric, a number for each block. It is NaN where none has been logged.
+type Logbook = dict[str, Entries]
 
 TORN = (
     "some parameters and their state have taken the step, and others have not. Restore the "
@@ -39,41 +39,76 @@ class ParameterState(NamedTuple):
 class StackState(NamedTuple):
     stack: Stack
     device: Any
-    entries: Entries
+    entries: Entries  # Views of the regions.
     norms: Mapping[str, float]  # Of those entries that have been measured.
-    flops: tuple[float, float] = (0, 0)  # Of a step that does not refresh, and of one that does.
-
-
-# Blocks that lie side by side: how many, and their entries.
-Run = tuple[int, Entries]
+    flops: tuple[float, float]  # Of a step that does not refresh, and of one that does.
 
 
 @dataclasses.dataclass
 class State:
-    """A region's first blocks are in `stacks`, the next are `loose`, and any others are new.
+    """A parameter is known by its place among the `slots`, and a region by that and its own.
 
-    A parameter is known by its place among the `slots`, and is in `steps` once it has state.
+    A region is allocated when it is first needed. `stacks` covers the parameters in `devices`.
     """
 
     slots: tuple[Slot, ...]
     steps: dict[int, int] = dataclasses.field(default_factory=dict)
+    regions: dict[tuple[int, int], Entries] = dataclasses.field(default_factory=dict)
     stacks: list[StackState] = dataclasses.field(default_factory=list)
-    loose: dict[tuple[int, int], list[Run]] = dataclasses.field(default_factory=dict)
-    devices: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # Of those all stacked.
+    devices: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     skipped_steps: int = 0
     torn: bool = False
-    is_large: bool = False  # Whether those stacked are worth screening. Every process agrees.
+    is_stepping: bool = False  # Only a signal handler can find it so.
+    is_large: bool = False  # Whether the stacks are worth screening. Every process agrees.
     logbook: Logbook = dataclasses.field(default_factory=dict)
 
     def copy(self) -> "State":
-        """One that a step can change without changing this. They share their arrays."""
-        own = {name: copy.copy(getattr(self, name)) for name in ("steps", "stacks", "loose")}
-        return dataclasses.replace(self, **own, logbook=copy.deepcopy(self.logbook))
+        """One that a pure step can change without changing this. They share their arrays."""
+        return dataclasses.replace(
+            self,
+            steps=dict(self.steps),
+            regions=dict(self.regions),
+            stacks=list(self.stacks),
+            logbook=copy.deepcopy(self.logbook),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A deep copy of a view is no view, so the copy makes its own stacks."""
+        return vars(self) | {"stacks": [], "devices": {}, "is_stepping": False}
+
+    def held(self, member: int) -> ParameterState | None:
+        """The parameter's own arrays, or None if it has never had state."""
+        keys = [(member, number) for number in range(len(self.slots[member].share))]
+        if member not in self.steps or any(key not in self.regions for key in keys):
+            return None
+        return ParameterState(self.steps[member], tuple(self.regions[key] for key in keys))
 
     def put(self, member: int, held: ParameterState) -> None:
+        self.drop_stacks()
         self.steps[member] = held.steps
-        for number, blocks in enumerate(self.slots[member].share):
-            self.loose[member, number] = [(len(blocks), held.regions[number])]
+        for number, entries in enumerate(held.regions):
+            self.regions[member, number] = entries
+
+    def forget(self, member: int) -> None:
+        self.drop_stacks()
+        self.steps.pop(member, None)
+        for number in range(len(self.slots[member].share)):
+            self.regions.pop((member, number), None)
+
+    def drop_stacks(self) -> None:
+        """The next step then makes new ones, and writes into none of today's arrays."""
+        self.stacks, self.devices = [], {}
+
+    def forget_norms(self) -> None:
+        """For when the user may have written into the arrays."""
+        self.stacks = [held._replace(norms={}) for held in self.stacks]
+
+    def require_idle(self) -> None:
+        if self.is_stepping:
+            raise RuntimeError(
+                "a step is under way, so a signal handler may save the optimizer or raise, but "
+                "cannot change it"
+            )
 
     def require_whole(self) -> None:
         if self.torn:
@@ -104,33 +139,21 @@ def templates(method: Method, slot: Slot) -> list[Entries]:
 
 def most_blocks(backend: Backend, method: Method, device: Any, block: Shape, blocks: int) -> float:
     """How many of these equal blocks one stack should hold."""
-    each = block_entries(block, template(method, block))
+    each = block_entries(method, block, template(method, block))
     return backend.stack_entries(device, blocks * each, blocks * flops(method, block)) / each
-
-
-def unstack(state: State, backend: Backend, kept: Iterable[int] = ()) -> None:
-    """Make every parameter but the `kept` ones loose. Its runs are views of the old stacks."""
-    devices, loose = {member: state.devices[member] for member in kept}, dict(state.loose)
-    for held in reversed(state.stacks):
-        pieces = held.stack.pieces
-        if pieces[0].member not in devices:
-            runs = _split(backend, held.entries, [piece.blocks for piece in pieces])
-            for piece, run in zip(reversed(pieces), reversed(runs), strict=True):
-                key = piece.member, piece.region
-                loose[key] = [run, *loose.get(key, ())]
-    stacks = [held for held in state.stacks if held.stack.pieces[0].member in devices]
-    state.stacks, state.loose, state.devices = stacks, loose, devices
 
 
 def collect(
     state: State, backend: Backend, method: Method, member: int, device: Any
 ) -> ParameterState:
-    """A loose parameter's state on `device`, in arrays of its own, which keep no stack alive."""
+    """A parameter's own arrays. Any that it lacks are allocated on `device`."""
     slot, regions = state.slots[member], []
-    for number, (region, blocks) in enumerate(zip(slot.tiling.regions, slot.share, strict=True)):
-        wanted = [((member, number), len(blocks))]
-        regions.append(_take(state, backend, method, region.block, slot.narrow, wanted, device))
-        state.loose[member, number] = [(len(blocks), regions[-1])]
+    for number, (region, held) in enumerate(zip(slot.tiling.regions, slot.share, strict=True)):
+        if (member, number) not in state.regions:
+            state.regions[member, number] = _new_entries(
+                backend, method, len(held), region.block, slot.narrow, device
+            )
+        regions.append(state.regions[member, number])
     return ParameterState(state.steps.setdefault(member, 0), tuple(regions))
 
 
@@ -145,28 +168,54 @@ def restack(
     before = state.devices
     if devices == before:
         return
-    entries = sum(_entries(methods[state.slots[m].group], state.slots[m]) for m in devices)
+    size = sum(_entries(methods[state.slots[m].group], state.slots[m]) for m in devices)
     standing, wanted = _alike(state, before), _alike(state, devices)
-    kept = [m for key, alike in wanted.items() if standing.get(key) == alike for m in alike]
-    unstack(state, backend, kept)
-    for member in before.keys() - devices.keys():
-        collect(state, backend, methods[state.slots[member].group], member, before[member])
-    try:
-        for members in wanted.values():
-            if members[0] not in state.devices:
-                method = methods[state.slots[members[0]].group]
-                _form_stacks(state, backend, method, members, devices[members[0]])
-    except BaseException:
-        unstack(state, backend, kept)
-        raise
-    state.devices = devices
-    state.is_large = any(entries > backend.small_model(device) for device in devices.values())
+    kept = {m for key, alike in wanted.items() if standing.get(key) == alike for m in alike}
+    stacks = [held for held in state.stacks if held.stack.pieces[0].member in kept]
+    state.drop_stacks()
+    for member in before.keys() - devices.keys():  # Their views would keep old stacks alive.
+        for number in range(len(state.slots[member].share)):
+            if (member, number) in state.regions:
+                own = _joined(backend, [state.regions[member, number]], before[member])
+                state.regions[member, number] = own
+    for members in wanted.values():
+        if members[0] not in kept:
+            method = methods[state.slots[members[0]].group]
+            stacks += _form_stacks(state, backend, method, members, devices[members[0]])
+    state.is_large = any(size > backend.small_model(device) for device in devices.values())
+    state.stacks, state.devices = stacks, devices
+
+
+def take_over(state: State, backend: Backend, stacks: Iterable[tuple[Stack, Entries]]) -> None:
+    """Let these stacks' arrays be the regions. A region that lies in several is joined."""
+    parts = defaultdict(list)
+    for stack, entries in stacks:
+        counts = stack.regions()
+        for key, part in zip(counts, _split(backend, entries, list(counts.values())), strict=True):
+            parts[key].append(part)
+    for key, found in parts.items():
+        state.regions[key] = {
+            name: concat(backend.xp, [part[name] for part in found]) for name in found[0]
+        }
+
+
+def is_part_of_a_region(state: State, stack: Stack) -> bool:
+    first = stack.pieces[0]
+    return stack.blocks < len(state.slots[first.member].share[first.region])
+
+
+def view_of_part(state: State, stack: Stack) -> Entries:
+    first = stack.pieces[0]
+    blocks = slice(first.offset, first.offset + stack.blocks)
+    return {name: x[blocks, ...] for name, x in state.regions[first.member, first.region].items()}
 
 
 def _entries(method: Method, slot: Slot) -> int:
     """Of the whole parameter, which the method may refuse."""
     regions = zip(slot.tiling.regions, templates(method, slot), strict=True)
-    return sum(region.blocks * block_entries(region.block, entries) for region, entries in regions)
+    return sum(
+        region.blocks * block_entries(method, region.block, entries) for region, entries in regions
+    )
 
 
 def _alike(state: State, devices: Mapping[int, Any]) -> dict[Any, list[int]]:
@@ -178,55 +227,84 @@ def _alike(state: State, devices: Mapping[int, Any]) -> dict[Any, list[int]]:
 
 def _form_stacks(
     state: State, backend: Backend, method: Method, members: list[int], device: Any
-) -> None:
-    state.steps = dict.fromkeys(members, 0) | state.steps
-    most = functools.partial(most_blocks, backend, method, device)
+) -> list[StackState]:
+    for member in members:
+        state.steps.setdefault(member, 0)
+    most, formed = functools.partial(most_blocks, backend, method, device), []
     for stack in plan({member: state.slots[member] for member in members}, most):
-        entries = take_stack(state, backend, method, stack, device)
+        if stack.pieces[0].offset == 0:
+            entries = _bring_together(state, backend, method, stack, device)
+        if is_part_of_a_region(state, stack):
+            entries = view_of_part(state, stack)
         plain, refreshing = (stack.blocks * flops(method, stack.block, share) for share in (0, 1))
-        state.stacks.append(StackState(stack, device, entries, {}, (plain, refreshing)))
+        formed.append(StackState(stack, device, entries, {}, (plain, refreshing)))
+    return formed
 
 
-def take_stack(
+def _bring_together(
     state: State, backend: Backend, method: Method, stack: Stack, device: Any
 ) -> Entries:
-    wanted = [((piece.member, piece.region), piece.blocks) for piece in stack.pieces]
-    return _take(state, backend, method, stack.block, stack.narrow, wanted, device)
+    """Move the stack's regions, whole, into new arrays on `device`, where they lie side by side."""
+
+    def new(blocks: int) -> Entries:
+        return _new_entries(backend, method, blocks, stack.block, stack.narrow, device)
+
+    counts = {key: len(state.slots[key[0]].share[key[1]]) for key in stack.regions()}
+    if any(key in state.regions for key in counts):
+        parts = [state.regions.get(key) or new(count) for key, count in counts.items()]
+        entries = _joined(backend, parts, device)
+    else:
+        entries = new(sum(counts.values()))
+    state.regions.update(zip(counts, _split(backend, entries, list(counts.values())), strict=True))
+    return entries
 
 
-def _take(
-    state: State,
-    backend: Backend,
-    method: Method,
-    block: Shape,
-    narrow: str,
-    wanted: Sequence[tuple[tuple[int, int], int]],
-    device: Any,
+def _new_entries(
+    backend: Backend, method: Method, blocks: int, shape: Shape, narrow: str, device: Any
 ) -> Entries:
-    """Remove the `wanted` number of loose blocks from each region, and return one copy of them."""
-    left = {key: list(state.loose.get(key, ())) for key, _ in wanted}
     with backend.on_device(device):
-        if not any(left.values()):
-            total = sum(count for _, count in wanted)
-            return initial_entries(backend, method, total, block, narrow, device)
-        parts = []
-        for key, count in wanted:
-            while left[key] and left[key][0][0] <= count:
-                blocks, entries = left[key].pop(0)
-                parts.append(entries)
-                count -= blocks
-            if count and left[key]:
-                blocks, entries = left[key][0]
-                (_, entries), left[key][0] = _split(backend, entries, [count, blocks - count])
-                parts.append(entries)
-            elif count:
-                parts.append(initial_entries(backend, method, count, block, narrow, device))
-        moved = {name: [backend.move(part[name], device) for part in parts] for name in parts[0]}
-        joined = {name: backend.contiguous(concat(backend.xp, of)) for name, of in moved.items()}
-    state.loose.update(left)
+        entries = initial_entries(backend, method, blocks, shape, narrow, device)
+    # A variant may give one array under two names, or one that cannot be written into.
+    return entries if method.is_built_in else _joined(backend, [entries], device)
+
+
+def _joined(backend: Backend, parts: Sequence[Entries], device: Any) -> Entries:
+    """A copy, on `device`."""
+    joined = {}
+    with backend.on_device(device):
+        for name in parts[0]:
+            moved = [backend.move(part[name], device) for part in parts]
+            joined[name] = backend.contiguous(concat(backend.xp, moved))
     return joined
 
 
-def _split(backend: Backend, entries: Entries, counts: Sequence[int]) -> list[Run]:
+def _split(backend: Backend, entries: Entries, counts: Sequence[int]) -> list[Entries]:
     parts = {name: backend.split(array, counts) for name, array in entries.items()}
-    return [(count, {name: parts[name][at] for name in parts}) for at, count in enumerate(counts)]
+    return [{name: parts[name][at] for name in parts} for at in range(len(counts))]
+
+
+# Where a parameter's state is kept.
+
+
+def state_device(backend: Backend, method: Method, device: Any) -> Any:
+    """`device` is the parameter's."""
+    wanted, dtype = method.state_device, method.state_dtype
+    if wanted is None and backend.has_dtype(dtype, device):
+        return device
+    try:
+        found = backend.find_device(wanted)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"state_device={wanted!r} cannot be used: {error}") from None
+    if not backend.has_dtype(dtype, found):
+        raise TypeError(
+            f"device {found} has no {dtype}, which exact state needs. Pass another state_device, "
+            'or state_dtype="float32" to trade exactness for speed'
+        )
+    return found
+
+
+def state_devices(
+    backend: Backend, methods: Sequence[Method], slots: Iterable[Slot], params: Iterable[Array]
+) -> list[Any]:
+    pairs = zip(slots, params, strict=True)
+    return [state_device(backend, methods[slot.group], backend.device(x)) for slot, x in pairs]

@@ -1,22 +1,22 @@
 """One parameter's saved state, for a model that stores its axes in another order."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from shampoo_ref import methods
-from shampoo_ref.algorithms.declarations import as_builtin
-from shampoo_ref.algorithms.method import LAYOUT
+from shampoo_ref.algorithms.declarations import Entry, as_builtin
+from shampoo_ref.algorithms.method import LAYOUT, Method
 from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.runtime.blocks import retile
 from shampoo_ref.runtime.layout import tiling_for
+from shampoo_ref.runtime.stages import declared_entries
 from shampoo_ref.runtime.tiling import Axes, Region, group_axes
 
-_OF_AN_AXIS = re.compile(r"(factor|root|basis)(\d+)")
-_MIRRORED = {"first": "last", "last": "first", "rows": "columns", "columns": "rows"}
+type Declared = Mapping[str, Entry]
+
+_MIRRORED = {"first": "last", "last": "first"}
 
 
 def transpose(
@@ -27,22 +27,28 @@ def transpose(
     axes: Sequence[int] | None,
 ) -> tuple[dict[str, Any], Shape, tuple[Entries, ...]]:
     """The new options, shape and regions. By default, the last two axes change places."""
-    if (rank := len(shape)) < 2 and axes is None:
+    rank = len(shape)
+    if rank < 2 and axes is None:
         raise ValueError(f"its shape, {shape}, has no two axes to swap")
     axes = (*range(rank - 2), rank - 1, rank - 2) if axes is None else tuple(axes)
     if sorted(axes) != list(range(rank)):
         raise ValueError(f"{axes} is not an order of the axes of its shape, {shape}")
     if axes == tuple(range(rank)):
         return dict(options), shape, tuple(regions)
-    if algorithm not in methods.__all__:
-        raise ValueError(f"it is not known what {algorithm}'s entries mean")
     old = {name: as_builtin(value) for name, value in options.items()}
     new_shape = tuple(shape[axis] for axis in axes)
-    tiling = tiling_for(shape, old, bool(old.get("diagonal")))
-    if old.get("diagonal"):  # Any layout will do, and loading gives it the optimizer's.
+    method_class = Method.find(algorithm)
+    if method_class is None:
+        raise ValueError(f"it is not known what {algorithm}'s entries mean: define or import it")
+    method = method_class.from_settings(old)
+    tiling = tiling_for(shape, old, method.is_entrywise)
+    for region, entries in zip(tiling.regions, regions, strict=False):
+        for name in sorted(entries.keys() - declared_entries(method, region.block).keys()):
+            raise ValueError(f"it is not known what {algorithm}'s entries mean: declare {name!r}")
+    if method.is_entrywise:  # Any layout will do, and loading gives it the optimizer's.
         new = old | dict.fromkeys(LAYOUT)
-        wanted = tiling_for(new_shape, new, True)
-        return new, new_shape, retile(tiling, wanted, regions, lambda x: x.transpose(axes))
+        wanted, names = tiling_for(new_shape, new, True), regions[0] if regions else ()
+        return new, new_shape, retile(tiling, wanted, regions, names, lambda x: x.transpose(axes))
 
     turn = _Turn(shape, old, axes)
     for cuts, within in zip(_pieces(tiling.regions), turn.within, strict=False):
@@ -53,13 +59,15 @@ def transpose(
                 "train it with block_size=None"
             )
     places = np.arange(len(tiling.regions)).reshape(tiling.runs_per_axis).transpose(turn.of_grid)
-    rotated = algorithm == "SOAP"
-    turned = (
-        turn.region(tiling.regions[n], regions[n], rotated)
-        for n in places.ravel().tolist()
-        if regions
-    )
-    return turn.options(old), new_shape, tuple(turned)
+    new = method_class.transposed(turn.layout(old), turn.of_block)
+    turned = []
+    for number in places.ravel().tolist() if regions else ():
+        region = tiling.regions[number]
+        before = declared_entries(method, region.block)
+        new_block = tuple(region.block[axis] for axis in turn.of_block)
+        after = declared_entries(method_class.from_settings(new), new_block)
+        turned.append(turn.region(region, regions[number], before, after))
+    return new, new_shape, tuple(turned)
 
 
 class _Turn:
@@ -86,41 +94,47 @@ class _Turn:
             _reordering(shape, sources[self.of_block.index(at)]) for at in range(len(groups))
         ]
 
-    def options(self, old: Mapping[str, Any]) -> dict[str, Any]:
+    def layout(self, old: Mapping[str, Any]) -> dict[str, Any]:
         new = {**old, "merge": self.merge, "batch_axes": self.batch_axes}
-        for name in ("block_size", "exponents"):
-            if isinstance(old.get(name), tuple):
-                new[name] = tuple(old[name][axis] for axis in self.of_block)
-        if self.of_block == (1, 0):
-            if "p" in old:  # It becomes q.
-                right = 1 - 1 / float(old["p"])
-                new["p"] = round(1 / right, 9) if right else "inf"
-            if "scale" in old:
-                new["scale"] = _MIRRORED.get(old["scale"], old["scale"])
+        if isinstance(old.get("block_size"), tuple):
+            new["block_size"] = tuple(old["block_size"][axis] for axis in self.of_block)
         return new
 
-    def region(self, region: Region, entries: Entries, rotated: bool) -> Entries:
-        """SOAP's moments are `rotated` into its bases, whose columns keep their order."""
+    def region(
+        self, region: Region, entries: Entries, before: Declared, after: Declared
+    ) -> Entries:
+        """An entry's axes that run along a basis keep their order."""
         order = np.arange(region.blocks).reshape(region.grid).transpose(self.of_grid).ravel()
         turned = {}
-        for name, array in entries.items():
-            array = array[order]
-            if match := _OF_AN_AXIS.fullmatch(name):
-                kind, axis = match[1], int(match[2])
-                name = f"{kind}{self.of_block.index(axis)}"
-                for side in range(1, 2 if kind == "basis" else array.ndim):
-                    array = self._reordered(array, axis, side)
-            elif name == "factor":  # AdaGrad's, over a block's flattened entries.
+        for name, stored in entries.items():
+            array, entry, new_name = stored[order], before[name], name
+            if entry.axis == "flat":
                 flat = self._block(np.arange(array.shape[1]).reshape(1, *region.block)).ravel()
-                array = array[:, flat[:, None], flat]
-            elif array.ndim > 1:
-                array = self._block(array, entries if rotated and name != "carry" else {})
-            turned[name] = np.ascontiguousarray(array)
+                for side in range(1, array.ndim):
+                    array = array.take(flat, side)
+            elif entry.axis is not None:
+                new_name = self._new_name(name, entry, after)
+                for side in range(1, array.ndim):
+                    if side - 1 not in entry.rotated:
+                        array = self._reordered(array, entry.axis, side)
+            elif array.shape[1:] == region.block:
+                array = self._block(array, entry.rotated)
+            turned[new_name] = np.ascontiguousarray(array)
         return turned
 
-    def _block(self, stack: Array, bases: Entries | None = None) -> Array:
+    def _new_name(self, name: str, entry: Entry, after: Declared) -> str:
+        """That of the same quantity along the axis that this one's becomes."""
+        wanted = entry._replace(axis=self.of_block.index(entry.axis))
+        if after.get(name) == wanted:
+            return name
+        names = [other for other, declared in after.items() if declared == wanted]
+        if len(names) != 1:
+            raise ValueError(f"its {name!r} has no one counterpart along axis {wanted.axis}")
+        return names[0]
+
+    def _block(self, stack: Array, rotated: Axes = ()) -> Array:
         for axis in range(stack.ndim - 1):
-            if f"basis{axis}" not in (bases or {}):
+            if axis not in rotated:
                 stack = self._reordered(stack, axis, axis + 1)
         return stack.transpose(0, *(axis + 1 for axis in self.of_block))
 

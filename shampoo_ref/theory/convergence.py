@@ -1,21 +1,28 @@
-"""The convergence theorem of AdamW-style Shampoo: its settings, its conditions and its bound."""
+"""What the papers prove: the rate of convergence, the regret, and the length of a step."""
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from shampoo_ref.algorithms.declarations import (
     COUNT,
+    DECAY,
+    FLAG,
     NON_NEGATIVE,
     NONE,
     POSITIVE,
     number,
+    one_of,
     sequence_of,
 )
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
+from shampoo_ref.backend import Array
+from shampoo_ref.linalg.factors import unfold
 from shampoo_ref.runtime.tiling import tile
-from shampoo_ref.theory.arguments import checked
+from shampoo_ref.theory.arguments import HOST, checked, on_host
 
 _FRACTION = number("a number in (0, 1]", lambda value: 0 < value <= 1)
 _RULES = {
@@ -208,3 +215,98 @@ def _without_optax_spelling(options: dict[str, Any]) -> dict[str, Any]:
         theta, beta = AdamWShampoo().betas
         options["betas"] = options.pop("b1", theta), options.pop("b2", beta)
     return options
+
+
+# Bounds on Σ f_k(X_k) − f_k(X*), for convex losses and any X*, from a run's own gradients.
+
+
+def shampoo_regret_bound(
+    grads: Iterable[Array], *, lr: float, distance: float, eps: float = 1e-12
+) -> float:
+    """(D²/2η + ηϱ) · Π tr (Hⁱ)^(1/2r), for classic Shampoo on one block with r axes.
+
+    Hⁱ = εI + Σ matᵢ(G)matᵢ(G)ᵀ, and `distance` is D = max ‖X_k − X*‖_F. ϱ is the geometric mean,
+    over the axes, of the largest numerical rank of any matᵢ(G).
+    """
+    lr, eps = checked("lr", lr, POSITIVE), checked("eps", eps, NON_NEGATIVE)
+    distance = checked("distance", distance, NON_NEGATIVE)
+    stack = _stacked(grads)
+    order = stack.ndim - 1
+    rank = traces = 1.0
+    for axis in range(order):
+        rank *= np.linalg.matrix_rank(unfold(HOST, stack, axis)).max() ** (1 / order)
+        # The run's unfoldings side by side. Forming Hⁱ would round its small eigenvalues away.
+        values = np.linalg.svdvals(unfold(HOST, stack[None], axis + 1)[0])
+        values = np.pad(values, (0, stack.shape[axis + 1] - len(values)))
+        traces *= np.sum(np.hypot(values, math.sqrt(eps)) ** (1 / order))
+    return float((distance**2 / (2 * lr) + lr * rank) * traces)
+
+
+def adagrad_regret_bound(
+    grads: Iterable[Array],
+    *,
+    lr: float,
+    distance: float,
+    delta: float = 0.0,
+    optimum_norm: float | None = None,
+    diagonal: bool = False,
+) -> float:
+    """(δ/η)‖x*‖² + (D²/2η + η) · tr S^(1/2), for full-matrix AdaGrad from x₁ = 0.
+
+    `distance` is D = max ‖x_k − x*‖₂, and `optimum_norm` is ‖x*‖₂, which only δ > 0 needs.
+    `diagonal` gives the bound of diagonal AdaGrad, which is `block_size=1`: S keeps only its
+    diagonal, and D may be taken in the ∞-norm.
+    """
+    lr, delta = checked("lr", lr, POSITIVE), checked("delta", delta, NON_NEGATIVE)
+    distance = checked("distance", distance, NON_NEGATIVE)
+    norm = checked("optimum_norm", optimum_norm, NON_NEGATIVE if delta else NON_NEGATIVE | NONE)
+    stack = _stacked(grads)
+    rows = stack.reshape(len(stack), -1)
+    roots = (
+        np.hypot.reduce(rows) if checked("diagonal", diagonal, FLAG) else np.linalg.svdvals(rows)
+    )
+    trace = np.sum(np.abs(roots))
+    return float(delta / lr * (norm or 0) ** 2 + (distance**2 / (2 * lr) + lr) * trace)
+
+
+def _stacked(grads: Iterable[Array]) -> Array:
+    arrays = [np.atleast_1d(on_host("each of grads", grad)) for grad in grads]
+    shapes = sorted({array.shape for array in arrays})
+    if len(shapes) != 1 or 0 in shapes[0]:
+        raise ValueError(f"grads must hold one or more gradients of one shape; got shapes {shapes}")
+    stack = np.stack(arrays)
+    if not np.isfinite(stack).all():
+        raise ValueError("grads contains NaN or inf")
+    return stack
+
+
+# How long a step of AdamW-style Shampoo can be.
+
+
+def step_bound(theta: float, beta: float, k: float = math.inf) -> float:
+    """c_k, which bounds each block's ‖U_k‖_op whatever the gradients. By default, for every k.
+
+        c_k² = (1−θ)²/(1−β) · Σ_{j<k} (θ²/β)ʲ
+
+    It needs conjugate p and q, full factors and fresh roots, and no grafting, Nesterov or bias
+    correction. Allow 1e-3 of it for rounding.
+
+    >>> round(step_bound(0.9, 0.9, 1) ** 2, 12), round(step_bound(0.9, 0.9), 12)
+    (0.1, 1.0)
+    """
+    theta, beta = checked("theta", theta, DECAY), checked("beta", beta, DECAY)
+    k = checked("k", k, COUNT | one_of(math.inf))
+    return float((1 - theta) * math.sqrt(_geometric_sum(theta, beta, k) / (1 - beta)))
+
+
+def _geometric_sum(theta: float, beta: float, k: float) -> float:
+    """Σ_{j<k} (θ²/β)ʲ, which stays accurate where the ratio is near 1."""
+    if k == 1 or theta == 0:
+        return 1.0
+    if beta == 0:
+        return math.inf
+    log_ratio = 2 * math.log(theta) - math.log(beta)
+    try:
+        return math.expm1(k * log_ratio) / math.expm1(log_ratio) if log_ratio else k
+    except OverflowError:
+        return math.inf

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.algorithms.classic_shampoo import Shampoo
 from shampoo_ref.algorithms.declarations import DECAY, NON_NEGATIVE, NONE, as_builtin, sequence_of
-from shampoo_ref.algorithms.shampoo import AdamWShampoo
+from shampoo_ref.algorithms.shampoo import AdamWShampoo, Shampoo
 from shampoo_ref.backend import Array, Shape, Tree
 from shampoo_ref.runtime.blocks import arrange
 from shampoo_ref.runtime.checkpoint import Checkpoint, SavedParameter
 from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.pure import named_leaves
 from shampoo_ref.runtime.resume import check_entries, follow_dtype
 from shampoo_ref.runtime.state import ParameterState
 from shampoo_ref.runtime.tiling import tile
-from shampoo_ref.runtime.tree import named_leaves
 from shampoo_ref.theory.arguments import HOST, checked, on_host
 from shampoo_ref.theory.geometry import Block, angle, read_blocks
 

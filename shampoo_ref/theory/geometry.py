@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shampoo_ref.algorithms.classic_shampoo import Shampoo
-from shampoo_ref.algorithms.relatives.muon import Muon
-from shampoo_ref.algorithms.shampoo import AdamWShampoo
+from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.muon import Muon
+from shampoo_ref.algorithms.shampoo import AdamWShampoo, Shampoo
 from shampoo_ref.algorithms.shampoo_options import DEFAULT_MAX_DIM
-from shampoo_ref.algorithms.step import Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.linalg.factors import block_norms, mode_product
 from shampoo_ref.linalg.roots import ridge

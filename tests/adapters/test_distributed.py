@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shampoo_ref.conformance.ports.ranks import ranks
+from shampoo_ref.conformance.ports.sharded import ranks
 from tests.support import on_ranks
 from tests.support.interfaces import relative_error
 

@@ -19,8 +19,9 @@ from torch import nn
 import shampoo_ref as sr
 from shampoo_ref.adapters import numpy as for_numpy
 from shampoo_ref.adapters import torch as adapter
-from shampoo_ref.adapters.torch import AdamWShampoo, kernels, mixed_groups, recommended
-from shampoo_ref.adapters.torch.precision import full_precision
+from shampoo_ref.adapters.torch import AdamWShampoo, mixed_groups, recommended
+from shampoo_ref.adapters.torch import backend as kernels
+from shampoo_ref.adapters.torch.backend import full_precision
 from tests.support.expected import exact_total
 from tests.support.interfaces import NumPy, Torch, draw, relative_error, supported
 

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from shampoo_ref.adapters.torch import AdamWShampoo
-from shampoo_ref.conformance.ports.ranks import ranks
+from shampoo_ref.conformance.ports.sharded import ranks
 from tests.support import on_ranks
 from tests.support import on_ranks_layouts as each
 from tests.support.interfaces import relative_error

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from shampoo_ref.conformance.checking.compare import expected_outputs, relative_error
+from shampoo_ref.conformance.checking.results import expected_outputs, relative_error
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.model import PROFILES
 from shampoo_ref.conformance.ports.backends import open_backend

@@ -6,7 +6,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
+from shampoo_ref.conformance.checking.results import expected_outputs, worst_error
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.cli import main
 from shampoo_ref.conformance.family import family_names, load_family

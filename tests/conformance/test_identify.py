@@ -11,7 +11,7 @@ from benchmarks.descriptions import black_box, contradiction
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.identify import identify
 from shampoo_ref.conformance.identify.boxes import BoxPort
-from shampoo_ref.conformance.identify.likeness import like_vectors
+from shampoo_ref.conformance.identify.confirmation import like_vectors
 from shampoo_ref.conformance.identify.storing import read_description
 from shampoo_ref.conformance.model import Description
 from tests.support import random_descriptions

@@ -10,9 +10,18 @@ from shampoo_ref import conformance
 from shampoo_ref.conformance.families.shampoo.oracle import oracle
 from shampoo_ref.conformance.family import load_family
 from shampoo_ref.conformance.generation.drafts import Drafter
-from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, exact, mp, norm
-from shampoo_ref.conformance.oracle.primitives import inverse_root, mode_product, unfold
-from shampoo_ref.conformance.oracle.run import block_indices, merged_shape, run
+from shampoo_ref.conformance.oracle.exact import (
+    Arithmetic,
+    block_indices,
+    exact,
+    inverse_root,
+    merged_shape,
+    mode_product,
+    mp,
+    norm,
+    run,
+    unfold,
+)
 
 THETA, BETA, EPS = mp.mpf(0.75), mp.mpf(0.875), mp.mpf(0.125)
 ADAMW = {"betas": (0.75, 0.875), "eps": 0.125}

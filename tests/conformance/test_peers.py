@@ -13,9 +13,8 @@ from msgspec.structs import replace
 from benchmarks import field
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.cli import main
-from shampoo_ref.conformance.identify.boxes import BoxPort, box_of
-from shampoo_ref.conformance.identify.likeness import like_vectors
-from shampoo_ref.conformance.identify.probes import Probe
+from shampoo_ref.conformance.identify.boxes import BoxPort, Probe, box_of
+from shampoo_ref.conformance.identify.confirmation import like_vectors
 from shampoo_ref.conformance.identify.structure import first_fill
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports import peers

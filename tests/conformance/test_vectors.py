@@ -9,14 +9,18 @@ import msgspec
 import pytest
 
 from shampoo_ref.conformance import vectors
-from shampoo_ref.conformance.checking.compare import expected_outputs, worst_error
+from shampoo_ref.conformance.checking.results import expected_outputs, worst_error
 from shampoo_ref.conformance.cli import main
 from shampoo_ref.conformance.family import family_names, load_family
 from shampoo_ref.conformance.generation.drafts import Drafter
-from shampoo_ref.conformance.generation.generate import UnfitCase, expected_of, make_vector
-from shampoo_ref.conformance.generation.tolerances import tolerance
+from shampoo_ref.conformance.generation.tolerances import (
+    UnfitCase,
+    expected_of,
+    make_vector,
+    tolerance,
+)
 from shampoo_ref.conformance.model import Array
-from shampoo_ref.conformance.oracle.arithmetic import Arithmetic
+from shampoo_ref.conformance.oracle.exact import Arithmetic
 from shampoo_ref.conformance.ports.backends.base import METHODS
 
 

@@ -13,7 +13,7 @@ from shampoo_ref.conformance.conventions.shared import NoCap, SummedFactors
 from shampoo_ref.conformance.families.shampoo import mistakes
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.family import family_names, load_family
-from shampoo_ref.conformance.generation.generate import make_vector
+from shampoo_ref.conformance.generation.tolerances import make_vector
 from shampoo_ref.conformance.vectors import load_vectors
 from tests.support import unlisted_mistakes
 from tests.support.right_ports import RIGHT_PORTS, Svd

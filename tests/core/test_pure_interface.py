@@ -19,7 +19,7 @@ import shampoo_ref as sr
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.numpy import Shampoo
 from shampoo_ref.adapters.torch.backend import TorchBackend
-from shampoo_ref.backend.requirements import require_array_api
+from shampoo_ref.backend import require_array_api
 from tests.support.interfaces import Core, contents, draw, function_name, supported
 
 TRAINING = {"block_size": 4, "refresh_every": 3, "graft": "adam", "weight_decay": 0.1}

@@ -11,11 +11,11 @@ import threadpoolctl
 import torch
 
 import shampoo_ref as sr
+from shampoo_ref import backend as contract
 from shampoo_ref import variants as v
 from shampoo_ref.adapters import numpy as for_numpy
 from shampoo_ref.adapters import torch as for_torch
-from shampoo_ref.backend import Backend, contract
-from shampoo_ref.backend.host import host_memory
+from shampoo_ref.backend import Backend, host_memory
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.ports.backends import open_backend
 from shampoo_ref.conformance.vectors import load_vectors

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from shampoo_ref.adapters.numpy import NumPyBackend
-from shampoo_ref.adapters.tuning import gpu
+from shampoo_ref.adapters.tuning import gpu_eigh_cost
 from shampoo_ref.conformance.checking.runner import check_port
 from shampoo_ref.conformance.ports import backends
 from shampoo_ref.conformance.vectors import load_vectors
-from shampoo_ref.linalg import iteration, polynomials
-from shampoo_ref.linalg.solver_choice import inverse_root
+from shampoo_ref.linalg import iteration
+from shampoo_ref.linalg.roots import inverse_root
 from tests.support.interfaces import NumPy, draw, relative_error
 
 
@@ -101,14 +101,14 @@ def test_rounding_stays_in_the_null_space_of_a_low_rank_factor(p, dtype):
 
 @pytest.mark.parametrize("p", range(2, 17, 2))
 def test_the_polynomials_keep_the_promises_that_the_proofs_rest_on(p):
-    polynomial, m = polynomials.one_round(p), np.linspace(0, 2, 20001)
+    polynomial, m = iteration.round_polynomial(p), np.linspace(0, 2, 20001)
     t = np.polyval(polynomial.coefficients[::-1], m - 1)
     assert t.min() > 0
     assert (t**p).max() <= polynomial.growth * (1 + 1e-12)
     assert abs(m * t**p - 1)[m >= polynomial.lowest].max() <= 1.01 * polynomial.ripple < 0.1
     for radius in (0.05, 0.2, 0.5):
         e, ulp = np.linspace(-radius, radius, 1001), np.finfo(float).eps
-        finish = np.polyval(polynomials.finish(p, radius, ulp)[::-1], e)
+        finish = np.polyval(iteration.last_polynomial(p, radius, ulp)[::-1], e)
         assert abs(finish - (1 + e) ** (-1 / p)).max() <= 8 * ulp
 
 
@@ -146,6 +146,6 @@ def test_on_a_cpu_the_default_iterates_only_where_that_pays(count, dtype, relati
 
 
 def test_on_a_gpu_the_default_depends_on_the_device_and_the_size():
-    cost = gpu.eigh_cost
+    cost = gpu_eigh_cost
     assert cost("9.0", 64, 1024) == cost("8.9", 32, 1024) == np.inf
     assert cost("9.0", 64, 32) == cost("9.0", 64, 4096) == cost("8.9", 64, 1024) == 0

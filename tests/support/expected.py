@@ -9,7 +9,7 @@ from shampoo_ref.conformance.family import load_family
 from shampoo_ref.conformance.generation import tolerances
 from shampoo_ref.conformance.generation.drafts import Drafter
 from shampoo_ref.conformance.model import Case
-from shampoo_ref.conformance.oracle.arithmetic import Arithmetic
+from shampoo_ref.conformance.oracle.exact import Arithmetic
 from tests.support.interfaces import function_name
 
 RELATIVES = ("soap", "kl_shampoo", "muon")

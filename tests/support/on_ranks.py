@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.torch.backend import TorchBackend
-from shampoo_ref.adapters.torch.distributed.tensors import local, whole
+from shampoo_ref.adapters.torch.distributed.ranks import local, whole
 from shampoo_ref.backend import Backend
 from tests.support.interfaces import contents, method_of, supported
 from tests.support.research import example

@@ -18,8 +18,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from shampoo_ref import Checkpoint
 from shampoo_ref.adapters import torch as adapter
-from shampoo_ref.adapters.torch.distributed import traffic
-from shampoo_ref.adapters.torch.distributed.tensors import whole
+from shampoo_ref.adapters.torch.distributed import model as traffic
+from shampoo_ref.adapters.torch.distributed.ranks import whole
 from tests.support.on_ranks import Job, mesh
 
 # Each parameter's shape, the axis along which it is sharded, and its options.

@@ -187,7 +187,7 @@ def _read(arguments: argparse.Namespace) -> list[Vector] | None:
 
 
 def _like(source: str) -> list[Vector]:
-    from shampoo_ref.conformance.identify.likeness import like_vectors
+    from shampoo_ref.conformance.identify.confirmation import like_vectors
     from shampoo_ref.conformance.identify.storing import read_description
 
     return like_vectors(read_description(source))

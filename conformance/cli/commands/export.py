@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from shampoo_ref.conformance import vectors
     from shampoo_ref.conformance.generation.suite import EVERYTHING, generated
-    from shampoo_ref.conformance.identify.likeness import like_vectors
+    from shampoo_ref.conformance.identify.confirmation import like_vectors
     from shampoo_ref.conformance.identify.storing import read_description
 
     folder = arguments.folder

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from shampoo_ref.conformance.family import family_names
-    from shampoo_ref.conformance.generation.generate import UnfitCase
+    from shampoo_ref.conformance.generation.tolerances import UnfitCase
 
     if unknown := set(arguments.families) - set(names := [*family_names(), "generated"]):
         known = ", ".join(names)
@@ -37,7 +37,7 @@ def _regenerate(name: str) -> None:
 
     from shampoo_ref.conformance import vectors
     from shampoo_ref.conformance.family import load_family
-    from shampoo_ref.conformance.generation.generate import make_vector
+    from shampoo_ref.conformance.generation.tolerances import make_vector
     from shampoo_ref.conformance.model import VectorFile
 
     family, path = load_family(name), vectors.path_of(name)
@@ -56,7 +56,7 @@ def _refit() -> None:
     import msgspec
     from rich.progress import track
 
-    from shampoo_ref.conformance.generation.levels import ALWAYS_GIVEN
+    from shampoo_ref.conformance.generation.design import ALWAYS_GIVEN
     from shampoo_ref.conformance.generation.recipes import FITS, fit
     from shampoo_ref.conformance.generation.suite import EVERYTHING, recipes
     from shampoo_ref.conformance.model import PROFILES

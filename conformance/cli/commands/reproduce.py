@@ -48,7 +48,7 @@ def _reproduce(names: Sequence[str], quick: bool, out: Path, suffix: str) -> Non
     from rich.progress import Progress
     from threadpoolctl import threadpool_limits
 
-    from shampoo_ref.conformance.claims import output
+    from shampoo_ref.conformance.claims.findings import save_data, save_plot, save_verdicts, show
 
     console, findings = Console(markup=False, highlight=False), {}
     # Threads only slow matrices this small.
@@ -58,12 +58,12 @@ def _reproduce(names: Sequence[str], quick: bool, out: Path, suffix: str) -> Non
             bar.start_task(task)
             experiment = importlib.import_module(f"shampoo_ref.conformance.claims.{name}")
             findings[name] = experiment.run(quick, functools.partial(bar.track, task_id=task))
-            output.save_data(findings[name], out / f"{name}.json")
-            output.save_plot(findings[name], out / f"{name}.{suffix}")
-            output.save_verdicts(findings, quick, out / "verdicts.json")
+            save_data(findings[name], out / f"{name}.json")
+            save_plot(findings[name], out / f"{name}.{suffix}")
+            save_verdicts(findings, quick, out / "verdicts.json")
     verdicts = [verdict for finding in findings.values() for verdict in finding.verdicts]
     for verdict in verdicts:
-        output.show(console, verdict)
+        show(console, verdict)
     counts = Counter(verdict.outcome for verdict in verdicts)
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     console.print(f"Claims: {tally}. The plots and their data are in {out}")

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shampoo_ref.conformance.families.shampoo.oracle import oracle as plain_oracle
-from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Exact, Number, exact, mp, norm
-from shampoo_ref.conformance.oracle.run import Block
+from shampoo_ref.conformance.oracle.exact import Arithmetic, Block, Exact, Number, exact, mp, norm
 
 _OWN_OPTIONS = ("l1", "l2_norm", "squared_l2", "radius", "lower", "upper")
 _TIE = mp.mpf(10) ** -28

@@ -5,15 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.conformance.oracle.arithmetic import Arithmetic, Exact, exact, mp, norm, zeros
-from shampoo_ref.conformance.oracle.primitives import (
+from shampoo_ref.conformance.oracle.exact import (
+    Arithmetic,
+    Block,
+    Exact,
     cap,
+    exact,
     gram_update,
     inverse_root,
     least_gain,
     mode_product,
+    mp,
+    norm,
+    zeros,
 )
-from shampoo_ref.conformance.oracle.run import Block
 
 _OPTIONS = {
     "soap": ["factor_beta", "max_dim", "refresh_every"],

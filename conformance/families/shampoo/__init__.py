@@ -1,7 +1,7 @@
 """Both Shampoos with every option, full-matrix AdaGrad, and the primitives."""
 
-from shampoo_ref.conformance.families.shampoo import digits, mistakes, option_mistakes
-from shampoo_ref.conformance.families.shampoo.cases import cases
+from shampoo_ref.conformance.families.shampoo import mistakes, option_mistakes
+from shampoo_ref.conformance.families.shampoo.cases import CREDIT, cases
 from shampoo_ref.conformance.families.shampoo.oracle import oracle
 from shampoo_ref.conformance.families.shampoo.plain import PlainShampoo
 from shampoo_ref.conformance.family import Family, ports_in
@@ -12,5 +12,5 @@ FAMILY = Family(
     oracle=oracle,
     plain=PlainShampoo,
     mistakes=ports_in(mistakes, option_mistakes) + shared_mistakes(PlainShampoo),
-    credit=digits.CREDIT,
+    credit=CREDIT,
 )

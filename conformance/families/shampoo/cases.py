@@ -8,10 +8,50 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.conformance.families.shampoo import digits
 from shampoo_ref.conformance.families.shampoo.option_cases import TALL, option_cases, ridge_case
 from shampoo_ref.conformance.generation.drafts import Draft, Drafter, single
 from shampoo_ref.conformance.model import PROFILES, Floats, Profile
+
+# Real gradients: an MLP, 64 → 16 → 10, in training on handwritten digits.
+
+CREDIT = (
+    "The digits cases hold gradients computed on scikit-learn's copy of E. Alpaydin and C. Kaynak, "
+    "Optical Recognition of Handwritten Digits, UCI Machine Learning Repository, 1998 (CC BY 4.0)."
+)
+BATCH = 8  # Fewer samples than either matrix has rows, so every gradient has low rank.
+_HIDDEN, _LEARNING_RATE, _UNRECORDED_STEPS = 16, 0.1, 30
+
+
+def record(seed: int, steps: int) -> dict[str, Floats]:
+    """Gradients of the mean cross-entropy under SGD, by parameter, with the steps along axis 0."""
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    random = np.random.default_rng(seed)
+    params = {
+        "hidden": random.standard_normal((64, _HIDDEN)) / 8,
+        "output": random.standard_normal((_HIDDEN, 10)) / 4,
+        "bias": np.zeros(10),
+    }
+    history = []
+    for _ in range(_UNRECORDED_STEPS + steps):
+        batch = random.choice(len(labels), BATCH, replace=False)
+        history.append(_gradients(params, images[batch] / 16, labels[batch]))
+        params = {name: params[name] - _LEARNING_RATE * history[-1][name] for name in params}
+    return {name: single([grads[name] for grads in history[-steps:]]) for name in params}
+
+
+def _gradients(params: dict[str, Floats], images: Floats, labels: Floats) -> dict[str, Floats]:
+    hidden = np.tanh(images @ params["hidden"])
+    odds = np.exp(hidden @ params["output"] + params["bias"])
+    at_logits = (odds / odds.sum(axis=1, keepdims=True) - np.eye(10)[labels]) / len(labels)
+    at_hidden = at_logits @ params["output"].T * (1 - hidden**2)
+    return {
+        "hidden": images.T @ at_hidden,
+        "output": hidden.T @ at_logits,
+        "bias": at_logits.sum(axis=0),
+    }
+
 
 # Dyadic, so that a port with float32 hyperparameters holds them, and ε is large enough to matter.
 ADAMW = {"lr": 0.5, "betas": (0.75, 0.875), "eps": 0.125}
@@ -177,8 +217,8 @@ def _rank_rule(d: Drafter) -> Iterator[Draft]:
 
 
 def _digits(seed: int) -> Iterator[Draft]:
-    recorded = digits.record(seed, steps=12)
-    about = f"Real gradients from batches of {digits.BATCH}, with default options and lr = 1."
+    recorded = record(seed, steps=12)
+    about = f"Real gradients from batches of {BATCH}, with default options and lr = 1."
     adamw: dict[str, Any] = {"betas": (0.95, 0.95), "eps": 1e-12}
     for algorithm, options, layer, steps in [
         ("adamw_shampoo", adamw, "output", 8),

@@ -4,23 +4,21 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from shampoo_ref.conformance.oracle.arithmetic import (
+from shampoo_ref.conformance.oracle.exact import (
     Arithmetic,
+    Block,
     Exact,
     Number,
-    exact,
-    mp,
-    norm,
-    zeros,
-)
-from shampoo_ref.conformance.oracle.primitives import (
     cap,
+    exact,
     gram_update,
     inverse_root,
     least_gain,
     mode_product,
+    mp,
+    norm,
+    zeros,
 )
-from shampoo_ref.conformance.oracle.run import Block
 
 DEFAULTS = {
     "lr": 0.001,

@@ -25,7 +25,8 @@ from shampoo_ref.conformance.model import (
 )
 from shampoo_ref.conformance.port import Capabilities, Port
 from shampoo_ref.conformance.ports.driving import Run, Stepper, drive
-from shampoo_ref.linalg import factors, solver_choice
+from shampoo_ref.linalg import factors
+from shampoo_ref.linalg.roots import inverse_root
 
 PRIMITIVES = ("gram_update", "inverse_root", "mode_product")
 METHODS: dict[str, type[methods.Method]] = {
@@ -132,9 +133,7 @@ class BackendPort(Port):
         return factors.accumulate_gram(self.backend, factor, keep, gradient, weight, axis)
 
     def inverse_root(self, factor: Any, exponent: float, eps: float) -> Any:
-        return solver_choice.inverse_root(
-            self.backend, factor, exponent, eps, self.solver.get("solver", "auto")
-        )
+        return inverse_root(self.backend, factor, exponent, eps, self.solver.get("solver", "auto"))
 
     def mode_product(self, tensor: Any, matrix: Any, axis: int) -> Any:
         return factors.mode_product(self.backend, tensor, matrix, axis)
@@ -159,3 +158,17 @@ class BackendPort(Port):
             return {name: np.asarray(self.numpy(params[name]) - before[name]) for name in params}
 
         return step
+
+
+# The state of an optimizer that is a pair of pure functions, held for a `Run`.
+
+
+class PureRun:
+    def __init__(self, optimizer: Any, params: dict[str, Any]) -> None:
+        self.optimizer, self.params, self.state = optimizer, params, optimizer.init(params)
+
+    def checkpoint(self) -> Any:
+        return self.optimizer.checkpoint(self.state, self.params)
+
+    def restore(self, saved: Checkpoint) -> None:
+        self.state = self.optimizer.restore(saved, self.params)

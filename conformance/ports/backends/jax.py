@@ -15,8 +15,7 @@ from shampoo_ref.adapters.jax.backend import JaxBackend
 from shampoo_ref.conformance.model import PARAM_DTYPE, Case, Floats, Profile
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports.backends import compiles_as_users_do
-from shampoo_ref.conformance.ports.backends.base import BackendPort
-from shampoo_ref.conformance.ports.backends.pure import PureRun
+from shampoo_ref.conformance.ports.backends.base import BackendPort, PureRun
 from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 

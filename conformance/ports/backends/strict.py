@@ -8,8 +8,7 @@ import shampoo_ref
 from shampoo_ref.backend import Backend
 from shampoo_ref.conformance.model import Case, Floats
 from shampoo_ref.conformance.port import Unavailable
-from shampoo_ref.conformance.ports.backends.base import BackendPort
-from shampoo_ref.conformance.ports.backends.pure import PureRun
+from shampoo_ref.conformance.ports.backends.base import BackendPort, PureRun
 from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 

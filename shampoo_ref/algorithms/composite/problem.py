@@ -1,5 +1,7 @@
-"""The problem that a composite step solves, and its scaling."""
+"""The problem that a composite step solves, and the tools that its solvers share."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shampoo_ref.backend import Array, Backend
@@ -76,3 +78,98 @@ def clamp(xp: Any, values: Array, low: Array, high: Array) -> Array:
 def nonzero(xp: Any, divisor: Array) -> Array:
     """1 in place of 0."""
     return divisor + xp.astype(divisor == 0, divisor.dtype)
+
+
+# A loop in which each block of a stack stops on its own.
+
+
+def iterate[S: tuple[Any, ...]](
+    backend: Backend,
+    advance: Callable[[S, Array], tuple[S, Array]],
+    state: S,
+    active: Array,
+    limit: int,
+) -> tuple[S, Array]:
+    """Repeat `state, active = advance(state, active)`, at most `limit` times.
+
+    `state` is nested named tuples of stacks. A block that is not active keeps its state, so its
+    answer does not depend on its neighbours. Also returns the blocks that the limit cut short.
+    """
+    xp = backend.xp
+    alone = active.shape[0] == 1
+
+    def keep_going(carry: tuple[Any, Array, S]) -> Array:
+        count, active, _ = carry
+        within, pending = count < limit, active[0, 0, 0] if alone else xp.any(active)
+        return within and pending if isinstance(within, bool) else within & pending
+
+    def body(carry: tuple[Any, Array, S]) -> tuple[Any, Array, S]:
+        count, active, old = carry
+        new, more = advance(old, active)
+        if alone:
+            return count + 1, more, new
+        return count + 1, active & more, select(xp, active, new, old)
+
+    _, unfinished, state = backend.while_loop(keep_going, body, (0, active, state))
+    return state, unfinished
+
+
+def select(xp: Any, flags: Array, if_true: Any, if_false: Any) -> Any:
+    """`xp.where` on nested named tuples of stacks."""
+    if not isinstance(if_true, tuple):
+        return xp.where(flags, if_true, if_false)
+    pairs = zip(if_true, if_false, strict=True)
+    return type(if_true)(*(select(xp, flags, *pair) for pair in pairs))
+
+
+# Positive definite systems, factored once for several right-hand sides.
+
+_PANEL_WIDTH = 64
+_MOST_PANELS = 16  # Each costs a dozen small operations in every solve.
+
+
+def factorize(backend: Backend, matrices: Array) -> Callable[[Array], Array]:
+    """The function from rows r to r·M⁻¹. It gives NaN if a matrix is not positive definite.
+
+    The Array API has no triangular solve, so the default is Cholesky's M = RᵀR by panels of rows,
+    which needs only products and the inverses of R's small diagonal blocks.
+    """
+    xp, size = backend.xp, matrices.shape[1]
+    if size <= 2 * _PANEL_WIDTH:
+        return lambda rows: backend.solve(matrices, rows.mT).mT
+    if native := backend.cholesky_solver(matrices):
+        return lambda rows: native(rows.mT).mT
+
+    width = max(_PANEL_WIDTH, math.ceil(size / _MOST_PANELS))
+    panels, above = [], matrices[:, :0, :]
+    for first in range(0, size, width):
+        height = min(width, size - first)
+        panel = matrices[:, first : first + height, first:] - above[:, :, :height].mT @ above
+        lower, inverse = _cholesky(backend, panel[:, :, :height])
+        right = inverse @ panel[:, :, height:]
+        # An explicit inverse leaves a residual that could make the next panel indefinite.
+        right = right + inverse @ (panel[:, :, height:] - lower @ right)
+        panels.append((inverse, right))
+        above = xp.concat([above[:, :, height:], right], axis=1)
+
+    def solve(rows: Array) -> Array:
+        heads = []
+        for inverse, right in panels:
+            heads.append(rows[:, :, : inverse.shape[1]] @ inverse.mT)
+            rows = rows[:, :, inverse.shape[1] :] - heads[-1] @ right
+        for head, (inverse, right) in zip(reversed(heads), reversed(panels), strict=True):
+            rows = xp.concat([(head - rows @ right.mT) @ inverse, rows], axis=2)
+        return rows
+
+    return solve
+
+
+def _cholesky(backend: Backend, matrices: Array) -> tuple[Array, Array]:
+    """The lower triangular factor, and its inverse."""
+    linalg = backend.xp.linalg
+    try:
+        lower = backend.batched(linalg.cholesky, matrices)
+        # Inverting the upper triangle takes no pivots, so its inverse stays triangular.
+        return lower, backend.batched(linalg.inv, lower.mT).mT
+    except backend.solver_errors:
+        return matrices * math.nan, matrices * math.nan

@@ -1,0 +1,397 @@
+"""What a Torch optimizer holds, and how it shows that as `optimizer.state`.
+
+Torch expects a flat dict of tensors for each parameter. Those dicts hold views of the state, so a
+look at them moves nothing. What is assigned to them is checked and taken in before the next use.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from shampoo_ref.adapters.torch import groups
+from shampoo_ref.adapters.torch.backend import BACKEND
+from shampoo_ref.adapters.torch.distributed.division import Divisions
+from shampoo_ref.adapters.torch.distributed.ranks import check_layout, local
+from shampoo_ref.algorithms.declarations import without
+from shampoo_ref.algorithms.method import Method
+from shampoo_ref.backend import Shape
+from shampoo_ref.runtime import guards
+from shampoo_ref.runtime.checkpoint import CheckpointError
+from shampoo_ref.runtime.layout import Slot
+from shampoo_ref.runtime.resume import check_entries, check_shape, follow_dtype, take_share
+from shampoo_ref.runtime.screen import check_capacity
+from shampoo_ref.runtime.signals import HeldSignals, StepLock
+from shampoo_ref.runtime.stages import CARRY
+from shampoo_ref.runtime.state import ParameterState, State, collect, state_device, templates
+
+type Flat = dict[str, Any]
+
+
+def has_many_processes() -> bool:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    return distributed.get_world_size() > 1
+
+
+class Store:
+    """The methods, the parameters' slots and the state. Hold `lock` to use it."""
+
+    def __init__(self, method_class: type[Method], process_group: Any = None) -> None:
+        self.method_class, self.lock = method_class, StepLock()
+        self.methods: list[Method] = []
+        self.slots: dict[Tensor, Slot] = {}
+        self.members: dict[Tensor, int] = {}
+        self.divisions = Divisions(process_group)
+        self._listed: list[list[Tensor]] = []  # By group.
+        self._seen: list[groups.Group] = []
+        self._signature: list[Any] = []
+        self._capacity_checked = False
+        self.replace({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The optimizer carries the state beside this, in Torch's form."""
+        return vars(self) | {"state": State(()), "flats": {}, "shown": {}}
+
+    def replace(self, flats: Mapping[Any, Flat], state: State | None = None) -> None:
+        self.state = state or State(tuple(self.slots.values()))
+        self.flats = dict(flats)  # With whatever a wrapping optimizer has put there.
+        self.shown: dict[Tensor, tuple[int, Flat]] = {}  # The steps and views that were put there.
+        self.deleted: set[Tensor] = set()  # From `optimizer.state`, since the last step.
+        self.is_untouched = not (flats or state)
+        self.consolidated: dict[str, Any] | None = None
+
+    # The groups
+
+    def follow(self, param_groups: Sequence[groups.Group], strict: bool) -> None:
+        """Catch up with the groups, which schedulers and wrappers write to directly.
+
+        Only a step is `strict`. Anything else, such as saving, can do without a bad setting.
+        """
+        self._seen += [{} for _ in param_groups[len(self._seen) :]]
+        for number, (method, group) in enumerate(zip(self.methods, param_groups, strict=False)):
+            try:
+                self.methods[number] = groups.refresh_method(method, group, self._seen[number])
+            except (TypeError, ValueError):
+                if strict:
+                    raise
+        added = param_groups[len(self.methods) :]
+        methods = self.methods + [groups.read_method(self.method_class, group) for group in added]
+        listed = [[x for x in group["params"] if not is_lazy(x)] for group in param_groups]
+        # `Module.to` changes a parameter's dtype in place.
+        signature = [(id(param), param.dtype) for params in listed for param in params]
+        if signature != self._signature:
+            successors = groups.successors(self._listed, listed, self.slots)
+            with HeldSignals():
+                self._place(methods, groups.place(param_groups, methods, self.slots), successors)
+                self._listed, self._signature, self.methods = listed, signature, methods
+        self.methods = methods
+
+    def device_of(self, param: Tensor, slot: Slot | None = None) -> Any:
+        """That of its state."""
+        group = (slot or self.slots[param]).group
+        return state_device(BACKEND, self.methods[group], local(param).device)
+
+    def _place(
+        self,
+        methods: Sequence[Method],
+        slots: dict[Tensor, Slot],
+        successors: Mapping[Tensor, Tensor],
+    ) -> None:
+        check_slots(methods, slots)
+        divided = self.divisions.assign(methods, slots)
+        for param, division in divided.items():
+            slots[param] = slots[param]._replace(share=division.shares[division.team.rank])
+        self._capacity_checked = False
+        if not has_many_processes():  # With many, `distribute` may yet make the state fit.
+            self._check_capacity(methods, slots)
+        self.take_in()
+        held = {param: self.state.held(member) for param, member in self.members.items()}
+        for old, new in successors.items():
+            held[new] = self._inherit(old, slots[new], new)
+        state = State(tuple(slots.values()), torn=self.state.torn, logbook=self.state.logbook)
+        for member, (param, slot) in enumerate(slots.items()):
+            if its := held.get(param):
+                state.put(member, its._replace(regions=follow_dtype(slot, its.regions)))
+        self.withdraw_views()
+        for old, new in successors.items():
+            if held[new] and old in self.flats:
+                self.flats[new] = self.flats[old]
+        for param in self.slots.keys() - slots.keys():
+            self.flats.pop(param, None)
+        self.state, self.slots, self.consolidated = state, slots, None
+        self.members = {param: member for member, param in enumerate(slots)}
+        self.divisions.by_param, self.divisions.compared = divided, False
+
+    def _inherit(self, old: Tensor, slot: Slot, param: Tensor) -> ParameterState | None:
+        """The state follows weights that are resharded, as by accelerate. A new layer has none."""
+        held, before = self.state.held(self.members[old]), self.slots[old]
+        if not (held and held.steps and self.divisions.is_resharding(old, param)):
+            return None
+        if before.share == slot.share:
+            return held
+        if before != before.whole():
+            raise RuntimeError(
+                f"parameter {slot.name!r} was replaced by one that is divided in another way. Save "
+                "the optimizer before you replace it, and load that into a new one"
+            )
+        return take_share(BACKEND, slot, held, self.device_of(param, slot))
+
+    def _check_capacity(self, methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
+        if not self._capacity_checked:
+            require_room(methods, slots)
+            self._capacity_checked = True
+
+    # The state
+
+    def for_a_step(self) -> State:
+        self._check_capacity(self.methods, self.slots)
+        self.take_in()
+        self.withdraw_views()
+        self.is_untouched, self.consolidated = False, None
+        return self.state
+
+    def allocate(self, param: Tensor) -> None:
+        """Give a trainable parameter its first state, if it has none."""
+        member, slot = self.members[param], self.slots[param]
+        if param.requires_grad and not self.state.held(member):
+            self._check_capacity(self.methods, self.slots)
+            collect(self.state, BACKEND, self.methods[slot.group], member, self.device_of(param))
+            self.is_untouched = False
+
+    def show(self, param: Any) -> Flat:
+        """The parameter's flat dict, with views of any state that it has."""
+        if param not in self.flats:
+            self.flats[param] = _LiveFlat()
+        flat = self.flats[param]
+        held = param in self.members and self.state.held(self.members[param])
+        if held and param not in self.shown and "step" not in flat:
+            views = flatten(self.slots[param], held, self.device_of(param))
+            self.shown[param] = held.steps, views
+            flat.update(views)
+            if isinstance(flat, _LiveFlat):
+                flat.store, flat.param, flat.ours = self, param, frozenset(views)
+            if len(self.shown) == 1:
+                self.state.forget_norms()
+        return flat
+
+    def release(self, param: Any) -> None:
+        """Let go of the parameter's arrays. From now on, its flat dict says what its state is."""
+        if param in self.members:
+            self.state.require_idle()
+            self.state.forget(self.members[param])
+            self.shown.pop(param, None)
+
+    def take_in(self) -> None:
+        """Check what has been assigned to the flat dicts, and make it the state."""
+        for param in [param for param in self.flats if param in self.members]:
+            flat = self.flats[param]
+            if param in self.shown and self._is_as_shown(param):
+                continue
+            if "step" in flat:
+                slot = self.slots[param]
+                held, others = unflatten(self.methods[slot.group], slot, flat)
+                self.state.put(self.members[param], held)
+                self.shown[param] = held.steps, without(flat, *others)
+            elif param in self.shown:
+                self.release(param)
+
+    def withdraw_views(self) -> None:
+        """Before the state moves on. A dict that the user still holds is left as it was."""
+        for param, (_, views) in self.shown.items():
+            self.flats[param] = _LiveFlat(without(self.flats[param], *views))
+        self.shown, self.deleted = {}, set()
+
+    def hand_over(self) -> dict[Any, Flat]:
+        """The whole state, in arrays of their own, into which no later step writes."""
+        is_idle = not self.state.is_stepping
+        if is_idle:
+            self.take_in()
+            self.withdraw_views()
+            self.state.drop_stacks()
+        found = {key: dict(flat) for key, flat in self.flats.items()}
+        for param, member in self.members.items():
+            self.allocate(param)
+            if held := self.state.held(member):
+                regions = tuple(_on_their_own(entries, is_idle) for entries in held.regions)
+                held = held._replace(regions=regions)
+                if is_idle:  # The arrays move, so that saving takes no second copy of the state.
+                    self.state.put(member, held)
+                flat = flatten(self.slots[param], held, self.device_of(param))
+                found[param] = found.get(param, {}) | flat
+        return found
+
+    def _is_as_shown(self, param: Tensor) -> bool:
+        (steps, views), flat = self.shown[param], self.flats[param]
+        is_same = all(flat.get(key) is view for key, view in views.items())
+        return is_same and int(flat["step"]) == steps
+
+
+def check_slots(methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
+    for param, slot in slots.items():
+        check_layout(param, slot.name)
+        if param.requires_grad:
+            guards.check_array(BACKEND, param, slot.name)
+            for entries in templates(methods[slot.group], slot):  # The method may refuse it.
+                for name in sorted(entries.keys() & {"step", "shape"}):
+                    raise ValueError(f"Torch's state has {name!r} already: rename that entry")
+
+
+def require_room(methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
+    trainable = [param for param in slots if param.requires_grad]
+    check_capacity(BACKEND, methods, [slots[param] for param in trainable], trainable)
+
+
+def _on_their_own(entries: dict[str, Tensor], may_keep: bool) -> dict[str, Tensor]:
+    """Saving a view would save its whole stack."""
+    return {
+        name: x if may_keep and x.untyped_storage().nbytes() == x.nbytes else x.clone()
+        for name, x in entries.items()
+    }
+
+
+class _LiveFlat(dict[str, Any]):
+    """Lightning moves each tensor in turn. The old one is then freed, and offloaded state stays."""
+
+    store: Store | None = None
+    param: Tensor
+    ours: frozenset[str]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        store, old = self.store, self.get(key)
+        if store and key in self.ours and value is not old:
+            with store.lock:
+                if store.flats.get(self.param) is self:
+                    is_offloaded = store.device_of(self.param) != local(self.param).device
+                    if is_offloaded and isinstance(value, Tensor) and isinstance(old, Tensor):
+                        value = value.to(old.device)
+                    store.release(self.param)
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class StateView(MutableMapping[Any, Any]):
+    """`optimizer.state`. It lists every trainable parameter, or distributed checkpoints would fake
+    a step. Only looking one up allocates its state: until then, `items` gives it an empty dict.
+    """
+
+    def __init__(self, store: Store, follow: Callable[[], Store]) -> None:
+        self._store, self._follow = store, follow
+
+    def __getitem__(self, param: Any) -> Flat:
+        with self._store.lock:
+            store = self._knowing(param)
+            is_given = "step" in store.flats.get(param, ())
+            if param in store.members and not (is_given or param in store.deleted):
+                store.allocate(param)
+            return store.show(param)
+
+    def __setitem__(self, param: Any, flat: Flat) -> None:
+        with self._store.lock:
+            store = self._knowing(param)
+            if flat is not store.flats.get(param):
+                store.release(param)
+                store.flats[param], store.is_untouched = flat, False
+
+    def __delitem__(self, param: Any) -> None:
+        with self._store.lock:
+            if param not in self:
+                raise KeyError(param)
+            self._store.release(param)
+            self._store.flats.pop(param, None)
+            self._store.deleted.add(param)
+
+    def __contains__(self, param: Any) -> bool:
+        with self._store.lock:
+            return self._is_listed(self._knowing(param), param)
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._store.lock:
+            store = self._follow()
+            return iter([x for x in store.members | store.flats if self._is_listed(store, x)])
+
+    def __len__(self) -> int:
+        self._store.is_untouched = False  # This is how `get_state_dict` asks for a first state.
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self.items()))
+
+    def __reduce__(self) -> Any:
+        """A copy is an ordinary mapping, as AdamW's state is."""
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+    def get(self, param: Any, default: Any = None) -> Any:
+        return self[param] if param in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        with self._store.lock:
+            return {param: self._store.show(param) for param in self}.items()
+
+    def values(self) -> Any:
+        return dict(self.items()).values()
+
+    def clear(self) -> None:
+        for param in self:
+            del self[param]
+
+    def _knowing(self, param: Any) -> Store:
+        """Following the groups visits every parameter, so a lookup does it only on a miss."""
+        is_known = param in self._store.members or param in self._store.flats
+        return self._store if is_known else self._follow()
+
+    @staticmethod
+    def _is_listed(store: Store, param: Any) -> bool:
+        if param not in store.members or param in store.deleted:
+            return param in store.flats
+        has_state = store.members[param] in store.state.steps or param in store.flats
+        return param.requires_grad or has_state
+
+
+def flatten(slot: Slot, state: ParameterState, device: Any) -> dict[str, Any]:
+    shape = torch.tensor(slot.tiling.shape, dtype=torch.int64, device=device)
+    return {"step": torch.tensor(state.steps), "shape": shape} | {
+        _key(name, number): array
+        for number, region in enumerate(state.regions)
+        for name, array in region.items()
+    }
+
+
+def unflatten(
+    method: Method, slot: Slot, flat: dict[str, Any]
+) -> tuple[ParameterState, dict[str, Any]]:
+    """The checked state in `flat`, and whatever else a wrapping optimizer has put there."""
+    check_shape(slot, saved_shape(slot, flat))
+    state, rest = take_entries(method, slot, flat, len(slot.share))
+    state = state._replace(regions=follow_dtype(slot, state.regions))
+    check_entries(method, slot, state)
+    return state, rest
+
+
+def saved_shape(slot: Slot, flat: dict[str, Any]) -> Shape:
+    if missing := {"shape", "step"} - flat.keys():
+        raise CheckpointError(f"the state of parameter {slot.name!r} lacks {min(missing)!r}")
+    return slot.tiling.shape if flat["shape"].is_meta else tuple(flat["shape"].tolist())
+
+
+def take_entries(
+    method: Method, slot: Slot, flat: dict[str, Any], count: int
+) -> tuple[ParameterState, dict[str, Any]]:
+    """Whatever `flat` has of our entries, for this many regions, and the rest of it."""
+    rest = {key: value for key, value in flat.items() if key not in ("shape", "step")}
+    names = dict.fromkeys(name for entries in templates(method, slot) for name in (*entries, CARRY))
+    regions = tuple(
+        {name: rest.pop(_key(name, number)) for name in names if _key(name, number) in rest}
+        for number in range(count)
+    )
+    return ParameterState(int(flat["step"]), regions), rest
+
+
+def _key(name: str, region: int) -> str:
+    return f"{name}:{region}" if region else name

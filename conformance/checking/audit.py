@@ -1,0 +1,136 @@
+"""Find the slips in a variant that leave every backend agreeing on the wrong thing."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shampoo_ref.algorithms.method import LOG, Method, Step, Watched
+from shampoo_ref.backend import Entries
+from shampoo_ref.conformance.checking import tracing
+from shampoo_ref.conformance.checking.tracing import History, Inputs
+from shampoo_ref.runtime.stages import StageError, blame
+from shampoo_ref.runtime.state import template
+
+# The methods that the built-in stages call, and that a variant may override as it does a stage.
+_PARTS_OF_STAGES = ("first_moment", "second_moments", "signal", "estimate")
+
+
+class _Use:
+    """What a method's stages have read and set, on all of its runs."""
+
+    def __init__(self, method: Method, runs: Sequence[Inputs]) -> None:
+        self.reads: set[str] = set()
+        self.setters: dict[str, str] = {}  # For each entry, a stage that sets it.
+        self.declared: dict[str, bool] = {}  # For each entry of the state, whether it starts at 0.
+        owner = type(method)
+        stages: dict[str, Any] = {x: self._watched(x, getattr(owner, x)) for x in method.order}
+        stages["init"] = self._noted(owner.init)
+        if method.chooses_blocks:
+            stages["stale"] = self._reading(owner.stale)
+        stages["refreshes"] = lambda _, k: True  # Or a late refresh would never be seen.
+        watched = _with_methods(method, stages)
+        for inputs in runs:
+            tracing.on_numpy(watched, inputs)
+
+    def _noted(self, init: Callable[..., Entries]) -> Callable[..., Entries]:
+        def noted(method: Method, step: Step) -> Entries:
+            state = init(method, step)
+            self.declared |= {name: not np.any(array) for name, array in state.items()}
+            return state
+
+        return noted
+
+    def _reading(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def reading(method: Method, step: Step, state: Entries) -> Any:
+            return function(method, step, Watched(state, self.reads))
+
+        return reading
+
+    def _watched(self, stage: str, function: Callable[..., Entries]) -> Callable[..., Entries]:
+        def watched(method: Method, step: Step, state: Entries) -> Entries:
+            result = dict(self._reading(function)(method, step, state))
+            self.setters |= dict.fromkeys(result, stage)
+            return result
+
+        return watched
+
+
+def require_every_entry_used(method: Method, runs: Sequence[Inputs]) -> None:
+    """A misspelt name leaves the entry that was meant as it started."""
+    runs = [inputs for inputs in runs if method.delegate(inputs.shape) is method]
+    if method.is_built_in or not runs:
+        return
+    use = _Use(method, runs)
+    unset = [name for name in use.declared if name not in use.setters]
+    for name, stage in use.setters.items():
+        is_used = name in use.reads or name in use.declared
+        if not (is_used or _is_spare(method, runs, name)):
+            hint = f"'init' declares {unset[0]!r}, which no stage sets" if unset else "Leave it out"
+            raise blame(
+                method, stage, f"sets {name!r}, which is not state and is never read. {hint}"
+            )
+    for name in unset:
+        # A constant is read, and is not zero. A variant may also leave its base's state idle.
+        if use.declared[name] and (name in use.reads or not _is_inherited(method, runs, name)):
+            raise blame(method, "init", f"declares {name!r}, which no stage sets, so it stays zero")
+
+
+def _is_spare(method: Method, runs: Sequence[Inputs], name: str) -> bool:
+    """A variant need not use all the scratch that its base computes."""
+    is_declared = any(name in method.entries(inputs.shape) for inputs in runs)
+    return is_declared or name in method.scratch or name.startswith(LOG)
+
+
+def _is_inherited(method: Method, runs: Sequence[Inputs], name: str) -> bool:
+    base = next(base for base in type(method).__mro__ if _is_ours(base))
+    plain = _with_methods(method, {"init": base.init})
+    return any(name in template(plain, inputs.shape) for inputs in runs)
+
+
+def warn_of_idle_overrides(method: Method, runs: Sequence[Inputs]) -> None:
+    """It is only a warning, since an override may be meant for rare gradients or late steps."""
+    logging = method.with_traced({"log_metrics": True})
+    overrides = list(_overrides(method))
+    expected = [tracing.on_numpy(logging, inputs) for inputs in runs] if overrides else []
+    for name, inherited in overrides:
+        plain = _with_methods(logging, {name: inherited})
+        if all(_gives(plain, *pair) for pair in zip(runs, expected, strict=True)):
+            warnings.warn(
+                f"{type(method).__name__}.{name} changes no result in these runs. If it changes an "
+                "entry for super(), see what that stage reads in docs/variants.md: Shampoo's "
+                "'direction' reads 'signal', and not 'momentum'",
+                stacklevel=3,
+            )
+
+
+def _overrides(method: Method) -> Iterator[tuple[str, Any]]:
+    """The stages that the variant overrides, each with the built-in one that it replaces."""
+    owner = type(method)
+    for name in (*method.order, *_PARTS_OF_STAGES):
+        functions = [vars(base)[name] for base in owner.__mro__ if name in vars(base)]
+        built_in = [x for x in functions if inspect.isfunction(x) and _is_ours(x)]
+        if built_in and built_in[0] is not functions[0]:
+            yield name, built_in[0]
+
+
+def _gives(method: Method, inputs: Inputs, expected: History) -> bool:
+    try:
+        np.testing.assert_equal(tracing.on_numpy(method, inputs), expected)
+    except (AssertionError, StageError):
+        return False
+    return True
+
+
+def _is_ours(defined: Any) -> bool:
+    return bool(defined.__module__.startswith("shampoo_ref.algorithms."))
+
+
+def _with_methods(method: Method, methods: dict[str, Any]) -> Method:
+    """The same options, in a subclass of the same name."""
+    owner = type(method)
+    attributes = methods | {"__module__": owner.__module__, "is_stand_in": True}
+    changed: Method = object.__new__(type(owner.__name__, (owner,), attributes))
+    return changed.with_traced(vars(method))

@@ -1,1 +1,0 @@
-"""Shampoo's relatives, written through the stage interface alone. See docs/relatives.md."""
