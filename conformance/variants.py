@@ -18,6 +18,7 @@ SHAPES = ((4,), (5, 3), (3, 2, 4))
 # A backend may differ from NumPy by this many times what rounding the gradients does.
 _MARGIN = 100
 _NUDGE = 4 * np.finfo(np.float64).eps
+_AS_GOOD_AS_ZERO = 1e-6
 _TOLERANCES = (1e-11, 0.1)  # The least, and the most that still means something.
 
 
@@ -70,7 +71,8 @@ def _check_shape(
 ) -> dict[str, float]:
     reference = tracing.on_numpy(method, inputs)
     _require_finite(method, inputs, reference)
-    if _largest_error(reference, again := tracing.on_numpy(method, inputs)):
+    again = tracing.on_numpy(method, inputs)
+    if _largest_error(reference, again):
         stage, where = _first_difference(reference, again, 0)
         raise blame(
             method,
@@ -132,12 +134,20 @@ def _tolerance(method: Method, inputs: Inputs, reference: History) -> float:
 
 
 def _largest_error(expected: History, found: History) -> float:
-    """Only updates count, since entries such as eigenvectors may rightly differ."""
-    errors = [
-        _error(array, found[k - 1][stage][name])
+    """Only updates count, since entries such as eigenvectors may rightly differ.
+
+    One that is zero but for rounding is measured against the size of the others.
+    """
+    pairs = [
+        (array, found[k - 1][stage][name])
         for k, stage, name, array in _entries(expected)
         if name == "update"
     ]
+    usual = float(np.mean([np.linalg.norm(array) for array, _ in pairs]))
+    errors = []
+    for array, other in pairs:
+        is_zero = np.linalg.norm(array) <= _AS_GOOD_AS_ZERO * usual
+        errors.append(_error(array, other, usual if is_zero else 0))
     return float(np.max(errors))
 
 
@@ -160,6 +170,8 @@ def _entries(run: History) -> Iterator[tuple[int, str, str, Array]]:
             yield from ((k, stage, name, array) for name, array in entries.items())
 
 
-def _error(expected: Array, found: Array) -> float:
+def _error(expected: Array, found: Array, least_norm: float = 0) -> float:
     difference = float(np.linalg.norm(found - expected))
-    return difference and difference / float(max(map(np.linalg.norm, (expected, found))))
+    if difference == 0:
+        return 0
+    return difference / float(max(np.linalg.norm(expected), np.linalg.norm(found), least_norm))

@@ -15,7 +15,7 @@ from shampoo_ref.adapters.torch.distributed import ranks
 from shampoo_ref.adapters.torch.groups import packed
 from shampoo_ref.adapters.torch.state import Store, flatten, saved_shape, take_entries
 from shampoo_ref.algorithms.declarations import as_builtin, without
-from shampoo_ref.runtime.checkpoint import CheckpointError, SavedParameter
+from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, SavedParameter
 from shampoo_ref.runtime.resume import adopt, check_shape, saved_tiling, take_share
 from shampoo_ref.runtime.run import Run, Summary, summarize
 from shampoo_ref.runtime.state import Logbook, ParameterState
@@ -79,11 +79,16 @@ class TorchRun(Run):
     def __init__(self, store: Store) -> None:
         devices = list(map(store.device_of, store.slots))
         super().__init__(BACKEND, store.methods, store.state, devices)
-        self.params, self.divisions = list(store.slots), store.divisions
+        self.store, self.params, self.divisions = store, list(store.slots), store.divisions
 
     def summary(self) -> Summary:
         pairs = zip(self.params, self.state.slots, strict=True)
         return summarize(self.methods, [slot for param, slot in pairs if param.requires_grad])
+
+    def checkpoint(self) -> Checkpoint:
+        for param in self.params:
+            self.store.allocate(param)
+        return super().checkpoint()
 
     def whole(self, member: int, held: ParameterState) -> ParameterState:
         return self.divisions.gather_state(self.params[member], held, "host")

@@ -59,7 +59,7 @@ class Store:
 
     def replace(self, flats: Mapping[Any, Flat], state: State | None = None) -> None:
         self.state = state or State(tuple(self.slots.values()))
-        self.flats = dict(flats)  # With whatever a wrapping optimizer has put there.
+        self.flats: dict[Any, Flat] = dict(flats)  # With whatever a wrapper has put there.
         self.shown: dict[Tensor, tuple[int, Flat]] = {}  # The steps and views that were put there.
         self.deleted: set[Tensor] = set()  # From `optimizer.state`, since the last step.
         self.is_untouched = not (flats or state)

@@ -85,7 +85,7 @@ def _is_spare(method: Method, runs: Sequence[Inputs], name: str) -> bool:
 
 
 def _is_inherited(method: Method, runs: Sequence[Inputs], name: str) -> bool:
-    base = next(base for base in type(method).__mro__ if _is_ours(base))
+    base: Any = next(base for base in type(method).__mro__ if _is_ours(base))
     plain = _with_methods(method, {"init": base.init})
     return any(name in template(plain, inputs.shape) for inputs in runs)
 

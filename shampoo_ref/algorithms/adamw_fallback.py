@@ -58,7 +58,8 @@ class MixedMethod(Method):
         }
         if type(self).update is Method.update:
             return _adamw(AdamWShampoo, self.state_dtype).with_traced(shared)
-        adamw = _adamw(_named_after(type(self)), self.state_dtype)
+        variant: Any = type(self)
+        adamw = _adamw(_named_after(variant), self.state_dtype)
         return adamw.with_traced(shared | {"variant": self})
 
 
@@ -104,7 +105,7 @@ class _AdamWUnderVariant(AdamWShampoo):
 
 
 @functools.cache
-def _named_after(variant: type[Method]) -> type[Method]:
+def _named_after(variant: Any) -> Any:
     """An error then names the variant, and the class does not count as built in."""
     attributes = {"__module__": variant.__module__, "is_stand_in": True}
     return type(variant.__name__, (_AdamWUnderVariant,), attributes)

@@ -140,7 +140,7 @@ def _same_meaning(
     resume.check_shape(slot, old.shape, may_split=True)
     tiling = resume.saved_tiling(slot.name, old.shape, old.options)
     is_recut = not resume.same_blocks(tiling, slot.tiling)
-    regions = []
+    regions: list[Entries] = []
     for number, (region, entries) in enumerate(zip(tiling.regions, old.regions, strict=False)):
         block = slot.tiling.regions[0 if is_recut else number].block
         before, after = declared_entries(theirs, region.block), declared_entries(ours, block)
