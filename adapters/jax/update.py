@@ -165,6 +165,10 @@ def report(plan: Plan, given: Given, taken: Taken) -> ShampooState:
             name, param = plan.slots[member].name, given.params[member] if given.params else None
             if entry == TOO_LONG:
                 raise guards.overflow_error(name, plan.dtypes[member])
+            for extra, number in given.numbers.items():
+                guards.require_finite(BACKEND, jnp.asarray(number), extra)
+            for extra, arrays in given.extras.items():
+                guards.require_finite(BACKEND, arrays[member], extra, name)
             raise guards.nonfinite_error(
                 BACKEND,
                 plan.methods[plan.slots[member].group],

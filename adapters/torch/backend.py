@@ -321,6 +321,7 @@ def _onednn_beats_mkl() -> bool:
 # for each backend. Reading `allow_tf32` raises while they disagree, so both change together.
 
 _FULL = ("ieee", "none")
+_PRIVATE: Any = getattr(torch, "_C", None)
 _backends: Any = torch.backends
 _PRODUCTS: list[Any] = (
     [_backends.cuda.matmul, _backends.mkldnn.matmul] if hasattr(_backends, "fp32_precision") else []
@@ -342,12 +343,12 @@ def full_precision() -> Iterator[None]:
 
 def _inference_mode() -> Any:
     """Here and below, Torch's private context does the same as its public one, in less time."""
-    return getattr(torch._C, "_InferenceMode", torch.inference_mode)(True)
+    return getattr(_PRIVATE, "_InferenceMode", torch.inference_mode)(True)
 
 
 def _without_autocast() -> Any:
-    if hasattr(torch._C, "_DisableAutocast"):
-        return torch._C._DisableAutocast()
+    if hasattr(_PRIVATE, "_DisableAutocast"):
+        return _PRIVATE._DisableAutocast()
     contexts = contextlib.ExitStack()
     for device_type in ("cpu", "cuda", "mps", "xpu"):
         if torch.is_autocast_enabled(device_type):

@@ -211,7 +211,6 @@ class Store:
         is_idle = not self.state.is_stepping
         if is_idle:
             self.take_in()
-            self.withdraw_views()
             self.state.drop_stacks()
         found = {key: dict(flat) for key, flat in self.flats.items()}
         for param, member in self.members.items():
@@ -219,9 +218,12 @@ class Store:
             if held := self.state.held(member):
                 regions = tuple(_on_their_own(entries, is_idle) for entries in held.regions)
                 held = held._replace(regions=regions)
+                flat = flatten(self.slots[param], held, self.device_of(param))
                 if is_idle:  # The arrays move, so that saving takes no second copy of the state.
                     self.state.put(member, held)
-                flat = flatten(self.slots[param], held, self.device_of(param))
+                    if param in self.shown:
+                        self.flats[param].update(flat)
+                        self.shown[param] = held.steps, flat
                 found[param] = found.get(param, {}) | flat
         return found
 

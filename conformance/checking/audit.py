@@ -100,8 +100,7 @@ def warn_of_idle_overrides(method: Method, runs: Sequence[Inputs]) -> None:
         if all(_gives(plain, *pair) for pair in zip(runs, expected, strict=True)):
             warnings.warn(
                 f"{type(method).__name__}.{name} changes no result in these runs. If it changes an "
-                "entry for super(), see what that stage reads in docs/variants.md: Shampoo's "
-                "'direction' reads 'signal', and not 'momentum'",
+                "entry and then calls super(), see in docs/variants.md what that stage reads",
                 stacklevel=3,
             )
 

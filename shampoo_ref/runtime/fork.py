@@ -208,7 +208,7 @@ def _complete(
     entries, rng = new | same, np.random.default_rng(0)
     means = [same[name] for name in momenta if name in same and declared[name].kind == "average"]
     for _ in range(_SAMPLES if is_seeded else 1):
-        noise = past.gradient_rms * rng.standard_normal(step.param.shape)
+        noise = past.gradient_rms * rng.choice([-1.0, 1.0], step.param.shape)
         step.grad = (noise + means[0] if means else noise).astype(step.dtype)
         entries |= stages.statistics(step, entries) | fixed
     for name in fresh:

@@ -109,6 +109,13 @@ def is_finite(backend: Backend, array: Array) -> bool:
     return not is_real(xp, array.dtype) or backend.holds(xp.all(xp.isfinite(array)))
 
 
+def require_finite(backend: Backend, array: Array, extra: str, parameter: str = "") -> None:
+    """For a step that is not finite, of which this extra input may be the cause."""
+    if not is_finite(backend, array):
+        owner = f" of parameter {parameter!r}" if parameter else ""
+        raise nonfinite_input(f"the extra {extra!r}{owner}")
+
+
 def nonfinite_error(
     backend: Backend, method: Method, name: str, param: Array, grad: Array, entry: str
 ) -> NonFiniteError:

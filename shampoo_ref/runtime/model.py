@@ -86,15 +86,11 @@ class Model:
         return devices
 
     def require_finite_extras(self, member: int) -> None:
-        """For a step that is not finite, of which an extra input may be the cause."""
         for name, number in self.numbers.items():
-            if not math.isfinite(number):
-                raise guards.nonfinite_input(f"the extra {name!r}")
+            guards.require_finite(self.backend, self.backend.xp.asarray(number), name)
         for name, arrays in self.extras.items():
-            if not all(guards.is_finite(self.backend, x) for x in parts_of(arrays[member])):
-                raise guards.nonfinite_input(
-                    f"the extra {name!r} of parameter {self.slots[member].name!r}"
-                )
+            for part in parts_of(arrays[member]):
+                guards.require_finite(self.backend, part, name, self.slots[member].name)
 
     def offload(self, methods: Sequence[Method], devices: dict[int, Any]) -> dict[int, Any]:
         """Each state's device. Where that is another, the step works on copies that are there."""

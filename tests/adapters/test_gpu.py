@@ -133,6 +133,16 @@ def test_torch_measures_arrays_of_several_dtypes_with_or_without_foreach(monkeyp
     assert BACKEND.read(BACKEND.magnitudes(arrays, arrays[0].device)) == [2, 4, 6, 8]
 
 
+def test_lightning_leaves_offloaded_state_where_it_is():
+    run = TorchCuda("AdamWShampoo", START, eps=1e-3, state_device="cpu").step(GRADIENTS[0])
+    for flat in run.optimizer.state.values():  # As its `_optimizer_to_device` does.
+        for key, value in flat.items():
+            flat[key] = value.to("cuda")
+        assert not any(value.is_cuda for value in flat.values())
+    expected = NumPy("AdamWShampoo", START, eps=1e-3).step(*GRADIENTS[:2]).values()
+    assert relative_error(run.step(GRADIENTS[1]).values()["w"], expected["w"]) < 1e-10
+
+
 def test_tf32_and_autocast_change_nothing(algorithm, request):
     start, *gradients = draw({"w": (64, 16)}, 4, dtype=np.float32)
     plain = TorchCuda(algorithm, start, state_dtype="float32").step(*gradients).snapshot()

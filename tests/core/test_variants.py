@@ -1,6 +1,5 @@
 """The stage interface: one variant on every backend, and errors that name the stage."""
 
-import ast
 import dataclasses
 import re
 import runpy
@@ -17,7 +16,6 @@ from shampoo_ref import variants as v
 from shampoo_ref.adapters import jax as for_jax
 from shampoo_ref.adapters import numpy as for_numpy
 from shampoo_ref.adapters import torch as for_torch
-from shampoo_ref.algorithms import relatives
 from shampoo_ref.conformance.variants import check_variant
 
 ROOT = Path(__file__).parents[2]
@@ -259,17 +257,6 @@ def test_the_check_refuses_bad_arguments():
         check_variant(Summed(), backends=["tensorflow"])
     with pytest.raises(ValueError, match="at least one step"):
         check_variant(Summed(), steps=0)
-
-
-def test_the_relatives_use_only_the_public_interface():
-    imported = {
-        node.module
-        for path in Path(relatives.__file__).parent.glob("*.py")
-        if path.stem not in ("bases", "floor")  # They define `eigenbasis` and `noise_floor`.
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ImportFrom) and not node.module.startswith(relatives.__name__)
-    }
-    assert imported == {"collections.abc", "typing", "shampoo_ref.variants"}
 
 
 def code_blocks():

@@ -105,8 +105,8 @@ class Core(Interface):
         self.optimizer = sr.from_method(method_of(algorithm))(**options)
         self.params, self.state = params, self.optimizer.init(params)
 
-    def take(self, grads):
-        self.params, self.state = self.optimizer.step(self.params, grads, self.state)
+    def take(self, grads, **extras):
+        self.params, self.state = self.optimizer.step(self.params, grads, self.state, extras)
 
     def checkpoint(self):
         return self.optimizer.checkpoint(self.state, self.params)
@@ -138,8 +138,8 @@ class NumPy(Interface):
             adapter.from_method(method_of(algorithm))(params, **options),
         )
 
-    def take(self, grads):
-        self.optimizer.step(grads)
+    def take(self, grads, **extras):
+        self.optimizer.step(grads, extras)
 
 
 class CuPy(NumPy):
@@ -168,10 +168,10 @@ class Torch(Interface):
             list(self.params.items()), **options
         )
 
-    def take(self, grads):
+    def take(self, grads, **extras):
         for name, param in self.params.items():
             param.grad = grads[name]
-        self.optimizer.step()
+        self.optimizer.step(extras=extras)
 
 
 class TorchCuda(Torch):
@@ -201,16 +201,16 @@ class Jax(Interface):
         from shampoo_ref.adapters import jax as adapter
 
         options = {"learning_rate" if name == "lr" else name: x for name, x in options.items()}
-        options |= zip(("b1", "b2"), options.pop("betas", ()), strict=False)
+        options |= zip(("b1", "b2", "b3"), options.pop("betas", ()), strict=False)
         self.optimizer = adapter.from_method(method_of(algorithm))(**options)
         self.params, self.state = params, self.optimizer.init(params)
         self.update = self.optimizer.update
 
-    def take(self, grads):
+    def take(self, grads, **extras):
         import optax
 
         with self.scope():
-            updates, self.state = self.update(grads, self.state, self.params)
+            updates, self.state = self.update(grads, self.state, self.params, **extras)
             self.params = optax.apply_updates(self.params, updates)
 
     def checkpoint(self):

@@ -1,0 +1,120 @@
+"""Forks, transposition and the summary go by what an algorithm declares, and not by names."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import shampoo_ref as sr
+from shampoo_ref import variants as v
+from tests.support.interfaces import Core, Jax, NumPy, draw, relative_error
+
+SHAPES = {"w": (8, 6)}
+ZEROS = {"w": np.zeros((8, 6))}
+
+
+def last_step(run, gradients):
+    before = run.step(*gradients[:-1]).values()
+    return {name: x - before[name] for name, x in run.step(gradients[-1]).values().items()}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({}, {"graft": "adagrad"}),
+        ({}, {"graft": "adam", "graft_beta": 0.999}),
+        ({"graft": "adam"}, {"graft": "adagrad"}),
+        ({"graft": "adam", "graft_beta": 0.9999}, {"graft": "adam", "graft_beta": 0.9}),
+        ({"graft": "rmsprop", "graft_beta": 0.9}, {"graft": "rmsprop", "graft_beta": 0.9999}),
+    ],
+)
+def test_a_fork_takes_the_steps_of_a_run_that_always_had_its_options(old, new):
+    gradients = draw(SHAPES, 401)
+    saved = NumPy("AdamWShampoo", ZEROS, **old).step(*gradients[:-1]).checkpoint()
+    forked = NumPy("AdamWShampoo", ZEROS, **new)
+    forked.fork(saved)
+    found = np.linalg.norm(last_step(forked, gradients[-1:])["w"])
+    expected = np.linalg.norm(last_step(NumPy("AdamWShampoo", ZEROS, **new), gradients)["w"])
+    assert 0.8 < found / expected < 1.25
+
+
+@pytest.mark.parametrize("interface_class", [NumPy, Jax])
+def test_a_parameter_that_is_new_in_a_fork_takes_no_long_steps(interface_class):
+    """Adam's step is at most about lr. With its corrections spent, it would reach 6 lr."""
+    options = {"lr": 1.0, "diagonal": True, "betas": (0.9, 0.999)}
+    saved = NumPy("AdamWShampoo", ZEROS, **options).step(*draw(SHAPES, 3000)).checkpoint()
+    run = interface_class("AdamWShampoo", ZEROS | {"new": np.zeros(5)}, **options)
+    assert run.fork(saved).fresh == {"new": ["momentum", "squares"]}
+    steady = {"w": np.ones((8, 6)), "new": np.ones(5)}
+    assert max(abs(last_step(run, [steady])["new"]).max() for _ in range(20)) < 1.2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Misleading(v.Method):
+    """Its names mean other things than they do in Shampoo."""
+
+    betas: tuple = v.option((0.9, 0.8, 0.5), v.sequence_of(v.DECAY, 3), "Three.", traceable=True)
+    refresh_every: int | None = v.option(None, v.COUNT | v.NONE, "Not used.")
+    diagonal: bool = v.option(False, v.FLAG, "Not used.")
+
+    def init(self, step):
+        return {"root": step.zeros(*step.shape)}
+
+    def statistics(self, step, state):
+        return {"root": state["root"] + self.betas[2] * step.grad}
+
+    def direction(self, step, state):
+        return {"direction": state["root"]}
+
+
+def test_an_entry_that_is_not_declared_is_kept_as_it_is(interface):
+    gradients = draw(SHAPES, 3)
+    saved = interface(Misleading, ZEROS, betas=(0.9, 0.8, 0.25)).step(*gradients).checkpoint()
+    run = interface(Misleading, ZEROS, refresh_every=2, block_size=4)
+    assert run.fork(saved).kept == {"w": ["root"]}
+    total = sum(each["w"] for each in gradients)
+    assert relative_error(run.read("w", "root"), 0.25 * total) < 1e-14
+
+
+class RowsAndColumns(v.Method):
+    """A whole new algorithm: Adafactor's two averages, under names of its own."""
+
+    def init(self, step):
+        return {"rows": step.zeros(step.shape[0]), "columns": step.zeros(step.shape[1])}
+
+    def entries(self, shape):
+        return {
+            "rows": v.Entry("average", "gram", 0.99, axis=0),
+            "columns": v.Entry("average", "gram", 0.99, axis=1),
+        }
+
+    def statistics(self, step, state):
+        return {
+            name: v.accumulate_gram(step.backend, state[name], 0.99, step.grad, 0.01, axis)
+            for axis, name in enumerate(["rows", "columns"])
+        }
+
+    def direction(self, step, state):
+        product = state["rows"][:, :, None] * state["columns"][:, None, :]
+        return {"direction": step.grad * step.debias(step.debias(product, 0.99), 0.99) ** -0.25}
+
+
+def test_a_variant_that_declares_its_entries_is_summarized_transposed_and_forked_into():
+    gradients = draw(SHAPES, 200)
+    run = NumPy(RowsAndColumns, ZEROS).step(*gradients[:-1])
+    assert run.optimizer.summary().parameters[0].factors == {(8,): 1, (6,): 1}
+    turned = Core(RowsAndColumns, {"w": np.zeros((6, 8))})
+    turned.restore(run.checkpoint().transposed("w"))
+    forked = NumPy(RowsAndColumns, ZEROS)
+    report = forked.fork(NumPy("Muon", ZEROS).step(*gradients[:-1]).checkpoint())
+    assert report.fresh == {"w": ["rows", "columns"]}
+
+    expected = last_step(run, gradients[-1:])["w"]
+    assert relative_error(last_step(turned, [{"w": gradients[-1]["w"].T}])["w"], expected.T) < 1e-12
+    assert relative_error(last_step(forked, gradients[-1:])["w"], expected) < 0.2
+
+
+def test_transposing_names_the_entry_that_is_not_declared():
+    saved = NumPy(Misleading, ZEROS).step(*draw(SHAPES)).checkpoint()
+    with pytest.raises(sr.CheckpointError, match="declare 'root'"):
+        saved.transposed("w")
