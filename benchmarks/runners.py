@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shampoo_ref.conformance.drivers import Driver, OptaxDriver, PureDriver, TorchDriver
+
 Gradients = list[list[np.ndarray]]  # Sets of them, which a runner cycles through.
 
 
@@ -28,33 +30,26 @@ class Runner(NamedTuple):
 
 
 def on_core(optimizer: Any, gradients: Gradients, saved: Any = None) -> Runner:
-    params, stream = [np.zeros_like(grad) for grad in gradients[0]], itertools.cycle(gradients)
-    held = [params, optimizer.restore(saved, params) if saved else optimizer.init(params)]
-
-    def step() -> None:
-        held[:] = optimizer.step(held[0], next(stream), held[1])
-
-    return Runner(step, lambda: held[0])
+    driver = PureDriver(optimizer, [np.zeros_like(grad) for grad in gradients[0]])
+    if saved:
+        driver.restore(saved)
+    return Runner(_stepping(driver, gradients), lambda: driver.params)
 
 
 def on_numpy(build: Callable[..., Any], gradients: Gradients) -> Runner:
-    params, stream = [np.zeros_like(grad) for grad in gradients[0]], itertools.cycle(gradients)
-    optimizer = build(params)
-    return Runner(lambda: optimizer.step(next(stream)), lambda: [*map(np.copy, params)], optimizer)
+    params = [np.zeros_like(grad) for grad in gradients[0]]
+    driver = Driver(build(params), params)
+    return Runner(_stepping(driver, gradients), lambda: [*map(np.copy, params)], driver.optimizer)
 
 
 def on_cupy(build: Callable[..., Any], gradients: Gradients) -> Runner:
     import cupy
 
-    stream = itertools.cycle([list(map(cupy.asarray, grads)) for grads in gradients])
     params = [cupy.zeros(grad.shape, grad.dtype) for grad in gradients[0]]
-    optimizer = build(params)
-
-    def step() -> None:
-        optimizer.step(next(stream))
-        cupy.cuda.Device().synchronize()
-
-    return Runner(step, lambda: [param.get() for param in params], optimizer, arrays=lambda: params)
+    driver = Driver(build(params), params)
+    on_device = [list(map(cupy.asarray, grads)) for grads in gradients]
+    step = _stepping(driver, on_device, cupy.cuda.Device().synchronize)
+    return Runner(step, lambda: [x.get() for x in params], driver.optimizer, arrays=lambda: params)
 
 
 def on_torch(
@@ -64,16 +59,11 @@ def on_torch(
     import torch
 
     place = place or functools.partial(torch.tensor, device=device)
-    stream = itertools.cycle([list(map(place, grads)) for grads in gradients])
+    on_device = [list(map(place, grads)) for grads in gradients]
     params = [torch.nn.Parameter(place(0 * grad)) for grad in gradients[0]]
     optimizer = build(params)
-
-    def step() -> None:
-        for param, grad in zip(params, next(stream), strict=True):
-            param.grad = grad
-        optimizer.step()
-        if device != "cpu":
-            torch.cuda.synchronize()
+    wait = None if device == "cpu" else torch.cuda.synchronize
+    step = _stepping(TorchDriver(optimizer, dict(enumerate(params))), on_device, wait)
 
     def on_host() -> list[np.ndarray]:
         wholes = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in params)
@@ -85,34 +75,47 @@ def on_torch(
 def on_jax(transformation: Any, gradients: Gradients, saved: Any = None) -> Runner:
     """Under `jit`, with donated buffers. x64 is on only for float64 gradients."""
     import jax
-    import optax
 
-    def take(params: Any, state: Any, grads: Any) -> Any:
-        updates, state = transformation.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    with jax.enable_x64(wide := gradients[0][0].dtype == np.float64):
+    is_wide = gradients[0][0].dtype == np.float64
+    scope = functools.partial(jax.enable_x64, True) if is_wide else contextlib.nullcontext
+    with jax.enable_x64(is_wide):
         on_device = jax.device_put(gradients)
-        params = [0 * grad for grad in on_device[0]]
-        state = transformation.restore(saved, params) if saved else transformation.init(params)
-        held = [params, jax.tree.map(jax.numpy.copy, state)]  # No buffer may be donated twice.
-        jitted, start = jax.jit(take, donate_argnums=(0, 1)), time.perf_counter()
-        compiled = jitted.lower(*held, on_device[0]).compile()
+        driver = OptaxDriver(transformation, [0 * grad for grad in on_device[0]])
+        if saved:
+            driver.restore(saved)
+        driver.state = jax.tree.map(jax.numpy.copy, driver.state)  # None may be donated twice.
+        driver.compile()
+        start = time.perf_counter()
+        compiled = driver.compiled.lower(driver.params, driver.state, on_device[0]).compile()
         seconds = time.perf_counter() - start
-    stream = itertools.cycle(on_device)
-    scope = functools.partial(jax.enable_x64, True) if wide else contextlib.nullcontext
+    take = _stepping(
+        driver, on_device, lambda: jax.block_until_ready((driver.params, driver.state))
+    )
 
     def step() -> None:
         with scope():
-            held[:] = jax.block_until_ready(jitted(*held, next(stream)))
+            take()
 
     return Runner(
         step,
-        lambda: [*map(np.array, held[0])],
+        lambda: [*map(np.array, driver.params)],
         compile_seconds=seconds,
-        arrays=lambda: held[0],
+        arrays=lambda: driver.params,
         scratch_bytes=compiled.memory_analysis().temp_size_in_bytes,
     )
+
+
+def _stepping(
+    driver: Driver, gradients: list[Any], wait: Callable[[], object] | None = None
+) -> Callable[[], None]:
+    stream = itertools.cycle(gradients)
+
+    def step() -> None:
+        driver.take(next(stream))
+        if wait:
+            wait()
+
+    return step
 
 
 def next_update(runner: Runner) -> np.ndarray:

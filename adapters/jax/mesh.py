@@ -49,7 +49,8 @@ def within_blocks(array: Any, mesh: Any, axis: int) -> Any:
 def refuse_shard(leaf: Any, name: str) -> None:
     """Inside `shard_map`, JAX knows which arrays differ between devices, if `check_vma` is on."""
     kind = jax.typeof(leaf)
-    if axes := getattr(getattr(kind, "mat", None), "varying", None) or getattr(kind, "vma", None):
+    axes = getattr(getattr(kind, "mat", None), "varying", None) or getattr(kind, "vma", None)
+    if axes:
         raise TypeError(
             f"the gradient of parameter {name!r} varies over the mesh axes {sorted(axes)} inside "
             "shard_map. Taking a shard for a whole matrix would be another algorithm. Call update "

@@ -64,7 +64,8 @@ class TorchBackend(Backend):
     def map[T, R](
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
-        if (workers := _count_workers(flops, device)) > 1:
+        workers = _count_workers(flops, device)
+        if workers > 1:
             return spread(function, items, flops, workers)
         return super().map(function, items, flops, device)
 

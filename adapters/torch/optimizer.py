@@ -43,7 +43,8 @@ class Optimizer[**P](Stateful, torch.optim.Optimizer):
     def __init__(self, params: ParamsT, *args: P.args, **options: P.kwargs) -> None:
         self._store = Store(self.method_class)
         defaults = groups.defaults(self.method_class.create(*args, **options))
-        if isinstance(lr := options.get("lr", args[0] if args else None), torch.Tensor):
+        lr = options.get("lr", args[0] if args else None)
+        if isinstance(lr, torch.Tensor):
             defaults["lr"] = lr  # Its owner may write into it.
         super().__init__(params, defaults)
         self._current()

@@ -44,7 +44,8 @@ def read_state_dict(
     store: Store, param_groups: Sequence[groups.Group], state_dict: Mapping[str, Any]
 ) -> tuple[list[groups.Group], dict[Any, Any]]:
     """The groups, and a checked copy of this process's part of the state, on its devices."""
-    if missing := {"param_groups", "state"} - state_dict.keys():
+    missing = {"param_groups", "state"} - state_dict.keys()
+    if missing:
         raise CheckpointError(f"this is not an optimizer's state dict: it lacks {min(missing)!r}")
     saved_groups = groups.read_saved(store.methods[0], state_dict["param_groups"])
     groups.check_saved(param_groups, store.methods, list(store.slots.values()), saved_groups)
@@ -67,7 +68,8 @@ def read_state_dict(
             count = len(saved_tiling(slot.name, shape, saved.options).regions)
             (steps, regions), others = take_entries(method, slot, flat, count)
             saved = saved._replace(steps=steps, regions=regions)
-        if (whole := adopt(method, slot, saved)) is not None:
+        whole = adopt(method, slot, saved)
+        if whole is not None:
             device = store.device_of(param)
             loaded[param] = others | flatten(slot, take_share(BACKEND, slot, whole, device), device)
     return list(map(groups.loaded_group, store.methods, saved_groups)), loaded

@@ -115,7 +115,8 @@ class Store:
             held[new] = self._inherit(old, slots[new], new)
         state = State(tuple(slots.values()), torn=self.state.torn, logbook=self.state.logbook)
         for member, (param, slot) in enumerate(slots.items()):
-            if its := held.get(param):
+            its = held.get(param)
+            if its:
                 state.put(member, its._replace(regions=follow_dtype(slot, its.regions)))
         self.withdraw_views()
         for old, new in successors.items():
@@ -215,7 +216,8 @@ class Store:
         found = {key: dict(flat) for key, flat in self.flats.items()}
         for param, member in self.members.items():
             self.allocate(param)
-            if held := self.state.held(member):
+            held = self.state.held(member)
+            if held:
                 regions = tuple(_on_their_own(entries, is_idle) for entries in held.regions)
                 held = held._replace(regions=regions)
                 flat = flatten(self.slots[param], held, self.device_of(param))
@@ -377,7 +379,8 @@ def unflatten(
 
 
 def saved_shape(slot: Slot, flat: dict[str, Any]) -> Shape:
-    if missing := {"shape", "step"} - flat.keys():
+    missing = {"shape", "step"} - flat.keys()
+    if missing:
         raise CheckpointError(f"the state of parameter {slot.name!r} lacks {min(missing)!r}")
     return slot.tiling.shape if flat["shape"].is_meta else tuple(flat["shape"].tolist())
 

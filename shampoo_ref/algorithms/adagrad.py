@@ -46,7 +46,8 @@ class FullMatrixAdaGrad(CompositeOptions):
     def check_combination(self) -> None:
         super().check_combination()
         for name in self.given(*PENALTIES) if self.delta is None else ():
-            if not isinstance(weight := getattr(self, name), int | float) or weight:
+            weight = getattr(self, name)
+            if not isinstance(weight, int | float) or weight:
                 raise ValueError(
                     f"{name} needs delta. With delta=0 the penalty wipes out, in one step, all "
                     "that no gradient has pointed at yet. Try the size of one gradient's norm"

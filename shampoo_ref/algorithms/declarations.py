@@ -216,11 +216,12 @@ class Options:
 
     def settings(self) -> dict[str, Any]:
         """The options that a checkpoint records."""
-        return {
-            name: found.unset if (value := getattr(self, name)) is None else value
-            for name, found in self.declarations().items()
-            if found.saved
-        }
+        settings = {}
+        for name, declaration in self.declarations().items():
+            if declaration.saved:
+                value = getattr(self, name)
+                settings[name] = declaration.unset if value is None else value
+        return settings
 
     def with_traced(self, values: Mapping[str, Any]) -> Self:
         """A copy in which some traceable options are arrays, which cannot be validated."""
@@ -232,16 +233,14 @@ class Options:
 def describe(options: type[Options], parameters: Sequence[inspect.Parameter]) -> str:
     """The class's docstring, followed by those of its options that are among `parameters`."""
     declarations = options.declarations()
-    paragraphs = [
-        textwrap.fill(
-            f"{parameter.name}: {found.doc} Must be {found.rule.allowed}.",
-            width=92,
-            initial_indent="    ",
-            subsequent_indent="        ",
-        )
-        for parameter in parameters
-        if (found := declarations.get(parameter.name))
-    ]
+    paragraphs = []
+    for parameter in parameters:
+        if parameter.name in declarations:
+            declared = declarations[parameter.name]
+            text = f"{parameter.name}: {declared.doc} Must be {declared.rule.allowed}."
+            paragraphs.append(
+                textwrap.fill(text, 92, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            )
     return "\n".join([f"{inspect.getdoc(options)}\n\nArgs:", *paragraphs])
 
 

@@ -180,8 +180,10 @@ def polar_by_quintics(step: Step, matrices: Array, gain: float, steps: Sequence[
 def _unit(step: Step, matrices: Array) -> Array:
     """X / max(‖X‖, floor). Where a norm may overflow, that takes two divisions."""
     xp, backend = step.xp, step.backend
-    if backend.looks_freely(matrices) and backend.are_moderate(norms := backend.norms(matrices)):
-        return matrices / norms[:, None, None]
+    if backend.looks_freely(matrices):
+        norms = backend.norms(matrices)
+        if backend.are_moderate(norms):
+            return matrices / norms[:, None, None]
     peak = xp.max(xp.abs(matrices), axis=(1, 2), keepdims=True) + _NORM_FLOOR
     peak = 2.0 ** (xp.floor(xp.log2(peak)) - 1)  # Dividing by a power of two rounds nothing.
     matrices = matrices / peak

@@ -201,7 +201,8 @@ class KroneckerOptions(Method):
             settings = without(settings, "graft_gain")
         if settings["graft"] in (None, "sgd"):
             settings = without(settings, "graft_beta", "graft_eps")
-        if isinstance(exponents := settings["exponents"], tuple) and len(set(exponents)) == 1:
+        exponents = settings["exponents"]
+        if isinstance(exponents, tuple) and len(set(exponents)) == 1:
             settings = settings | {"exponents": exponents[0]}
         settings = settings | {"max_dim": min(settings["max_dim"], max(shape))}
         return settings if len(shape) == 2 else without(settings, "p")

@@ -51,8 +51,10 @@ def mode_product(backend: Backend, stack: Array, matrix: Array, axis: int) -> Ar
 
 def block_norms(backend: Backend, stack: Array) -> Array:
     """Each block's Frobenius norm, without overflow or underflow in the squares."""
-    if backend.looks_freely(stack) and backend.are_moderate(norms := backend.norms(stack)):
-        return norms
+    if backend.looks_freely(stack):
+        norms = backend.norms(stack)
+        if backend.are_moderate(norms):
+            return norms
     xp = backend.xp
     peaks = backend.peaks(stack) + xp.finfo(stack.dtype).smallest_normal
     each = (stack.shape[0],) + (1,) * (stack.ndim - 1)

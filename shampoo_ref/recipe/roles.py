@@ -69,7 +69,7 @@ def assign(leaves: Sequence[Leaf], overrides: Overrides, in_order: bool) -> dict
         (name, shape, _), more = unknown[0], len(unknown) - 1
         raise ValueError(
             f"the layout of parameter {name!r}, shaped {shape}, cannot be known"
-            + f", nor those of {more} more" * bool(more)
+            + (f", nor those of {more} more" if more else "")
             + f". Pass roles={{{name!r}: 'stack'}} if its leading axes count layers, or else "
             "'convolution', 'attention', 'embedding', or a dict of batch_axes and merge"
         )

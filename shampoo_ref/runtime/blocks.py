@@ -43,11 +43,13 @@ def assemble(xp: Any, tiling: Tiling, regions: Sequence[Array]) -> Array:
     """A whole parameter, from its regions as rows."""
     parts = [as_box(xp, rows, box) for rows, box in zip(regions, tiling.regions, strict=True)]
     for axis in reversed(range(len(tiling.merged))):
-        if (runs := tiling.runs_per_axis[axis]) > 1:
+        runs = tiling.runs_per_axis[axis]
+        if runs > 1:
             starts = range(0, len(parts), runs)
             parts = [xp.concat(parts[at : at + runs], axis=axis) for at in starts]
     whole = _reshaped(xp, parts[0], tiling.arranged)
-    if order := tiling.order:
+    order = tiling.order
+    if order:
         return xp.permute_dims(whole, tuple(map(order.index, range(len(order)))))
     return whole
 

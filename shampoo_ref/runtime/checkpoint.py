@@ -90,7 +90,8 @@ class Checkpoint:
                 )
 
     def _require(self, names: Mapping[str, Any]) -> None:
-        if unknown := names.keys() - self.parameters.keys():
+        unknown = names.keys() - self.parameters.keys()
+        if unknown:
             raise CheckpointError(f"the checkpoint has no parameter {min(unknown)!r}")
 
     def save(self, path: str | os.PathLike[str]) -> None:

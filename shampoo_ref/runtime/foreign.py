@@ -101,7 +101,8 @@ def refuse_ignored(method_class: type[Method], settings: Mapping[Any, Any]) -> N
 def refuse_typos(method_class: type[Method], names: Iterable[Any]) -> None:
     known = method_class.declarations()
     for name in set(names) - known.keys():
-        if near := difflib.get_close_matches(str(name), known, n=1, cutoff=_TYPO_SIMILARITY):
+        near = difflib.get_close_matches(str(name), known, n=1, cutoff=_TYPO_SIMILARITY)
+        if near:
             raise TypeError(
                 f"{method_class.__name__} has no option {name!r}. Did you mean {near[0]!r}?"
             )

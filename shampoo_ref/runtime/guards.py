@@ -81,7 +81,8 @@ def in_order(slots: Sequence[Slot], arrays: Mapping[str, Any], what: str) -> lis
 
 
 def check_names(names: Sequence[str], arrays: Mapping[str, Any], what: str) -> None:
-    if (known := set(names)) != arrays.keys():
+    known = set(names)
+    if known != arrays.keys():
         missing = [name for name in names if name not in arrays]
         unknown = [name for name in arrays if name not in known]
         problems = [f"there is none for parameter {name!r}" for name in missing[:3]]

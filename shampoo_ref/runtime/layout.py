@@ -56,7 +56,8 @@ def tiling_for(shape: Shape, options: Mapping[str, Any], is_entrywise: bool) -> 
 
 
 def narrow_name(dtype: Any) -> str:
-    return name if (name := dtype_name(dtype)) in ("bfloat16", "float16") else ""
+    name = dtype_name(dtype)
+    return name if name in ("bfloat16", "float16") else ""
 
 
 class Piece(NamedTuple):

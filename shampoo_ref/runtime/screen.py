@@ -78,7 +78,8 @@ def unvouched(
                 guards.is_finite(backend, part) for part in arrays["grad", member]
             ):
                 raise guards.nonfinite_gradient(state.slots[member].name)
-        if not has_ceiling(method := methods[stack.group], stack.block):
+        method = methods[stack.group]
+        if not has_ceiling(method, stack.block):
             found.append(number)
             continue
         norms = {name: known[name] if name in known else measured[number, name] for name in entries}

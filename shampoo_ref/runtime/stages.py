@@ -86,10 +86,11 @@ def advance(
             result = _run(method, stage, step, state, entries, trace)
         elif always_refresh:
             result = _refresh(method, step, state, entries, trace)
-        elif (due := _is_due(method, step)) is not False:
-            result = _refresh_if(due, method, step, state, entries, trace)
         else:
-            continue
+            due = _is_due(method, step)
+            if due is False:
+                continue
+            result = _refresh_if(due, method, step, state, entries, trace)
         if store:
             store(result)
         entries |= result

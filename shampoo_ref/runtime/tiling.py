@@ -117,7 +117,8 @@ def _runs(size: int, cut: int | Shape | None) -> list[tuple[int, int, int]]:
         raise ValueError(f"block_size's lengths {cut} sum to {sum(cut)}, but the axis has {size}")
     runs, start = [], 0
     for length, equal in itertools.groupby(cut):
-        runs.append((start, count := len(list(equal)), length))
+        count = len(list(equal))
+        runs.append((start, count, length))
         start += count * length
     return runs
 

@@ -72,9 +72,11 @@ def diagnose(
     betas = checked("betas", betas, sequence_of(DECAY, 2) | NONE)
     weight_decay = checked("weight_decay", weight_decay, NON_NEGATIVE | NONE)
     params, grads = named_leaves(params), named_leaves(grads)
-    if unpaired := params.keys() ^ grads.keys():
+    unpaired = params.keys() ^ grads.keys()
+    if unpaired:
         raise ValueError(f"params and grads must have the same names; one lacks {min(unpaired)!r}")
-    if unknown := params.keys() - checkpoint.parameters.keys():
+    unknown = params.keys() - checkpoint.parameters.keys()
+    if unknown:
         known = ", ".join(map(repr, list(checkpoint.parameters)[:3]))
         raise ValueError(f"the checkpoint has no parameter {min(unknown)!r}; its first are {known}")
     with HOST.scope():

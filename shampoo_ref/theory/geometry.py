@@ -72,7 +72,8 @@ class Block:
         basis = (left, right)[axis]
         if not self._roots:
             raise ValueError("this step used no roots, so it has no STR matrices")
-        if len(basis) > (limit := max(self._method.max_dim or 0, DEFAULT_MAX_DIM)):
+        limit = max(self._method.max_dim or 0, DEFAULT_MAX_DIM)
+        if len(basis) > limit:
             raise ValueError(
                 f"this STR matrix would have {len(basis):,} rows, and the limit is {limit:,}. "
                 "Set block_size"

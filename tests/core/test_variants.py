@@ -294,9 +294,10 @@ def test_a_variant_shares_stages_through_a_plain_class():
         def estimate(self, step, factor):
             return 2 * super().estimate(step, factor)
 
-    with pytest.raises(TypeError, match="both Shampoo and AdamWShampoo"):
-        type("Both", (v.Shampoo, v.AdamWShampoo), {})
     # With both corrections, a constant gradient's direction is its polar factor.
     left, _, right = np.linalg.svd(GRAD, full_matrices=False)
     found = in_numpy(type("Both", (Doubled, v.AdamWShampoo), {}), bias_correction=True)
+    np.testing.assert_allclose(found, -left @ right / 2**0.5, atol=1e-6)
+    classic = type("Classic", (Doubled, v.Shampoo), {})
+    found = in_numpy(type("Both", (classic, v.AdamWShampoo), {}), bias_correction=True)
     np.testing.assert_allclose(found, -left @ right / 2**0.5, atol=1e-6)

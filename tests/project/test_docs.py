@@ -75,8 +75,6 @@ def test_the_table_of_options_is_that_of_their_declarations():
 
 def test_the_map_names_every_file_of_the_core():
     page = (ROOT / "docs/source.md").read_text(encoding="utf-8")
-    folders = [
-        ROOT / "shampoo_ref" / name for name in ("algorithms", "linalg", "runtime")
-    ]
+    folders = [ROOT / "shampoo_ref" / name for name in ("algorithms", "linalg", "runtime")]
     files = [path.name for folder in folders for path in folder.glob("[a-z]*.py")]
     assert [name for name in files if name not in page] == []

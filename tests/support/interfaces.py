@@ -6,6 +6,7 @@ import inspect
 import numpy as np
 
 import shampoo_ref as sr
+from shampoo_ref.conformance.drivers import Driver, OptaxDriver, PureDriver, TorchDriver
 
 ALGORITHMS = [name for name in sr.methods.__all__ if name != "Method"]
 
@@ -46,10 +47,13 @@ def relative_error(found, expected):
 
 
 class Interface:
+    """Mixed into a driver, it builds the optimizer, and converts arrays from and to NumPy's."""
+
     raises = True  # Or else it skips a step that is not finite.
 
     def __init__(self, algorithm, params, **options):
-        self.start(algorithm, self.convert(params), options)
+        params = self.convert(params)
+        super().__init__(self.build(method_of(algorithm), params, options), params)
 
     def convert(self, arrays):
         return {name: None if x is None else self.array(x) for name, x in arrays.items()}
@@ -68,27 +72,18 @@ class Interface:
     def numpy(self, array):
         return np.array(array)
 
-    def checkpoint(self):
-        return self.optimizer.checkpoint()
-
-    def restore(self, saved):
-        self.optimizer.restore(saved)
-
-    def fork(self, saved):
-        return self.optimizer.restore(saved, strict=False)
-
     def read(self, name, entry):
         found = self.read_raw(name, entry)
         return list(map(self.numpy, found)) if isinstance(found, list) else self.numpy(found)
 
     def read_raw(self, name, entry):
-        return self.optimizer.read(name, entry)
+        return super().read(name, entry)
 
     def metrics(self):
         return self.optimizer.metrics()
 
 
-class Core(Interface):
+class Core(Interface, PureDriver):
     """The pure core, held to the standard, on a device from which nothing can be copied."""
 
     def array(self, values):
@@ -101,45 +96,22 @@ class Core(Interface):
 
         return np.array(np.from_dlpack(array.to_device(xp.Device("CPU_DEVICE"))))
 
-    def start(self, algorithm, params, options):
-        self.optimizer = sr.from_method(method_of(algorithm))(**options)
-        self.params, self.state = params, self.optimizer.init(params)
-
-    def take(self, grads, **extras):
-        self.params, self.state = self.optimizer.step(self.params, grads, self.state, extras)
-
-    def checkpoint(self):
-        return self.optimizer.checkpoint(self.state, self.params)
-
-    def restore(self, saved):
-        self.state = self.optimizer.restore(saved, self.params)
-
-    def fork(self, saved):
-        self.state, report = self.optimizer.restore(saved, self.params, strict=False)
-        return report
-
-    def read_raw(self, name, entry):
-        return self.optimizer.read(self.state, self.params, name, entry)
+    def build(self, method, params, options):
+        return sr.from_method(method)(**options)
 
     def metrics(self):
         return self.optimizer.metrics(self.state)
 
 
-class NumPy(Interface):
+class NumPy(Interface, Driver):
     module = "numpy"
 
     def array(self, values):
         return importlib.import_module(self.module).array(values)
 
-    def start(self, algorithm, params, options):
+    def build(self, method, params, options):
         adapter = importlib.import_module(f"shampoo_ref.adapters.{self.module}")
-        self.params, self.optimizer = (
-            params,
-            adapter.from_method(method_of(algorithm))(params, **options),
-        )
-
-    def take(self, grads, **extras):
-        self.optimizer.step(grads, extras)
+        return adapter.from_method(method)(params, **options)
 
 
 class CuPy(NumPy):
@@ -149,7 +121,7 @@ class CuPy(NumPy):
         return array.get()
 
 
-class Torch(Interface):
+class Torch(Interface, TorchDriver):
     device = "cpu"
 
     def array(self, values):
@@ -160,25 +132,18 @@ class Torch(Interface):
     def numpy(self, array):
         return array.detach().cpu().numpy().copy()
 
-    def start(self, algorithm, params, options):
+    def build(self, method, params, options):
         from shampoo_ref.adapters import torch as adapter
 
-        self.params = {name: param.requires_grad_() for name, param in params.items()}
-        self.optimizer = adapter.from_method(method_of(algorithm))(
-            list(self.params.items()), **options
-        )
-
-    def take(self, grads, **extras):
-        for name, param in self.params.items():
-            param.grad = grads[name]
-        self.optimizer.step(extras=extras)
+        named = [(name, param.requires_grad_()) for name, param in params.items()]
+        return adapter.from_method(method)(named, **options)
 
 
 class TorchCuda(Torch):
     device = "cuda"
 
 
-class Jax(Interface):
+class Jax(Interface, OptaxDriver):
     """Eager. x64 is on only if the parameters are float64."""
 
     def __init__(self, algorithm, params, **options):
@@ -197,32 +162,24 @@ class Jax(Interface):
         with self.scope():
             return jnp.array(values)
 
-    def start(self, algorithm, params, options):
+    def build(self, method, params, options):
         from shampoo_ref.adapters import jax as adapter
 
         options = {"learning_rate" if name == "lr" else name: x for name, x in options.items()}
         options |= zip(("b1", "b2", "b3"), options.pop("betas", ()), strict=False)
-        self.optimizer = adapter.from_method(method_of(algorithm))(**options)
-        self.params, self.state = params, self.optimizer.init(params)
-        self.update = self.optimizer.update
+        return adapter.from_method(method)(**options)
 
     def take(self, grads, **extras):
-        import optax
-
         with self.scope():
-            updates, self.state = self.update(grads, self.state, self.params, **extras)
-            self.params = optax.apply_updates(self.params, updates)
-
-    def checkpoint(self):
-        return self.optimizer.checkpoint(self.state, self.params)
+            super().take(grads, **extras)
 
     def restore(self, saved):
         with self.scope():
-            self.state = self.optimizer.restore(saved, self.params)
+            super().restore(saved)
 
     def fork(self, saved):
         with self.scope():
-            return Core.fork(self, saved)
+            return super().fork(saved)
 
     def read_raw(self, name, entry):
         import jax
@@ -241,11 +198,9 @@ class Jax(Interface):
 class JaxJit(Jax):
     raises = False
 
-    def start(self, algorithm, params, options):
-        import jax
-
-        super().start(algorithm, params, options)
-        self.update = jax.jit(self.update)
+    def __init__(self, algorithm, params, **options):
+        super().__init__(algorithm, params, **options)
+        self.compile()
 
 
 BY_DEVICE = {"cpu": [Core, NumPy, Torch, Jax], "cuda": [CuPy, TorchCuda, Jax]}

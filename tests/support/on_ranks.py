@@ -168,7 +168,8 @@ def state_bytes(divided):
     arrays = [
         x for flat in optimizer.state.values() for x in flat.values() if x.is_floating_point()
     ]
-    return sum(x.untyped_storage().nbytes() for x in arrays), optimizer.summary().state_bytes
+    sizes = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in arrays}
+    return sum(sizes.values()), optimizer.summary().state_bytes
 
 
 def refusal_of_fsdp1(use_orig_params):

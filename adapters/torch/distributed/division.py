@@ -195,7 +195,8 @@ class Divisions:
         """The next `by_param`. A parameter that has been divided stays so."""
         found = {param: self.by_param[param] for param in slots if param in self.by_param}
         for param, slot in slots.items():
-            if param not in found and (team := self._team(param)).ranks:
+            team = Team() if param in found else self._team(param)
+            if team.ranks:
                 try:
                     found[param] = Division(team, param, slot.tiling)
                 except TypeError as error:

@@ -50,7 +50,9 @@ class DistributedModel(Model):
         self.methods, self.shrinks = list(methods), [0.0] * len(methods)
         sharded = {slot.group for param, slot in pairs if is_sharded(param)}
         for group in sharded - {slot.group for slot in self.slots if slot.narrow}:
-            if plain := _without_decay(method := methods[group]):
+            method = methods[group]
+            plain = _without_decay(method)
+            if plain:
                 self.methods[group], self.shrinks[group] = plain, method.lr * method.weight_decay
         self._unsent: list[list[int]] = []
         self._land: Callable[[], None] = lambda: None
@@ -245,7 +247,8 @@ def buckets(
     full = []
     for member in members:
         division = divisions[member]
-        bucket, entries = filling.pop(kind := (division.team, key(member)), ([], 0))
+        kind = division.team, key(member)
+        bucket, entries = filling.pop(kind, ([], 0))
         bucket.append(member)
         entries += (
             math.prod(division.tiling.shape) * len(set(division.replicas)) / division.team.size

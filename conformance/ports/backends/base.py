@@ -10,6 +10,7 @@ import numpy as np
 
 from shampoo_ref import Checkpoint, methods
 from shampoo_ref.backend import Backend
+from shampoo_ref.conformance.drivers import Driver
 from shampoo_ref.conformance.model import (
     FEATURES,
     PROFILES,
@@ -24,7 +25,7 @@ from shampoo_ref.conformance.model import (
     Profile,
 )
 from shampoo_ref.conformance.port import Capabilities, Port
-from shampoo_ref.conformance.ports.driving import Run, Stepper, drive
+from shampoo_ref.conformance.ports.driving import Run, drive
 from shampoo_ref.linalg import factors
 from shampoo_ref.linalg.roots import inverse_root
 
@@ -102,7 +103,8 @@ class BackendPort(Port):
             options = case.options | {"state_dtype": dtype} | solver
             if method is methods.Muon:  # Ours folds a tensor only when it is told to.
                 options.setdefault("merge", "first")
-            runs.append(run := self.start(method, params, options, case))
+            run = self.start(method, params, options, case)
+            runs.append(run)
             if case.state:
                 ((name, fresh),) = run.save().parameters.items()
                 state = {entry: array.numpy(dtype)[None] for entry, array in case.state.items()}
@@ -145,30 +147,17 @@ class BackendPort(Port):
             return {name: None if x is None else self.narrow(x, dtype) for name, x in found.items()}
         return found
 
-    def watch(
-        self, params: dict[str, Any], move: Callable[[Any, dict[str, Option]], Any], case: Case
-    ) -> Stepper:
-        """A `Run.step`, from a function that takes gradients and options, and changes `params`."""
+    def watch(self, driver: Driver, case: Case) -> Run:
+        """A run whose updates are read off the driver's parameters."""
 
         def step(
             grads: dict[str, Floats | None], scheduled: dict[str, Option]
         ) -> dict[str, Floats]:
-            before = {name: self.numpy(param).astype(np.float64) for name, param in params.items()}
-            move(self.tensors(grads, case), scheduled)
-            return {name: np.asarray(self.numpy(params[name]) - before[name]) for name in params}
+            before = {name: self.numpy(x).astype(np.float64) for name, x in driver.params.items()}
+            driver.schedule(scheduled)
+            driver.take(self.tensors(grads, case))
+            return {
+                name: np.asarray(self.numpy(driver.params[name]) - before[name]) for name in before
+            }
 
-        return step
-
-
-# The state of an optimizer that is a pair of pure functions, held for a `Run`.
-
-
-class PureRun:
-    def __init__(self, optimizer: Any, params: dict[str, Any]) -> None:
-        self.optimizer, self.params, self.state = optimizer, params, optimizer.init(params)
-
-    def checkpoint(self) -> Any:
-        return self.optimizer.checkpoint(self.state, self.params)
-
-    def restore(self, saved: Checkpoint) -> None:
-        self.state = self.optimizer.restore(saved, self.params)
+        return Run(step, driver.checkpoint, driver.restore)

@@ -1,21 +1,20 @@
 """The JAX adapter as a port. x64 is on for float64 parameters, and otherwise off."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from shampoo_ref.adapters import jax as adapter
 from shampoo_ref.adapters.jax.backend import JaxBackend
+from shampoo_ref.conformance.drivers import OptaxDriver
 from shampoo_ref.conformance.model import PARAM_DTYPE, Case, Floats, Profile
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports.backends import compiles_as_users_do
-from shampoo_ref.conformance.ports.backends.base import BackendPort, PureRun
+from shampoo_ref.conformance.ports.backends.base import BackendPort
 from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 
@@ -53,13 +52,15 @@ class JaxPort(BackendPort):
         if next(_runs) % _RUNS_PER_CACHE == 0:
             jax.clear_caches()
         if compiles_as_users_do(case):
-            return self._start_as_users_do(_transformation(method, options), params, case)
+            driver = OptaxDriver(_transformation(method, options), self.tensors(params, case))
+            driver.compile()  # With the options as constants.
+            return self.watch(driver, case)
 
         def traced(options: dict[str, Any]) -> Any:
             return _transformation(method, options | self._traced(method.create(**options)))
 
         unscheduled = traced(options)
-        run = PureRun(unscheduled, self.tensors(params, case))
+        run = OptaxDriver(unscheduled, self.tensors(params, case))
 
         def step(grads: dict[str, Any], scheduled: dict[str, Any]) -> dict[str, Floats]:
             now = traced(options | scheduled) if scheduled else unscheduled
@@ -70,21 +71,6 @@ class JaxPort(BackendPort):
             return {name: update.astype(float) for name, update in on_host.items()}
 
         return Run(step, run.checkpoint, run.restore)
-
-    def _start_as_users_do(self, transformation: Any, params: dict[str, Floats], case: Case) -> Run:
-        """The options are constants, and one program with donated buffers takes the whole step."""
-        run = PureRun(transformation, self.tensors(params, case))
-
-        @functools.partial(jax.jit, donate_argnums=(0, 1))
-        def train(params: Any, state: Any, grads: Any) -> Any:
-            updates, state = transformation.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
-
-        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
-            moved, run.state = train(run.params, run.state, grads)
-            run.params.update(moved)
-
-        return Run(self.watch(run.params, move, case), run.checkpoint, run.restore)
 
     def _traced(self, method: Method) -> dict[str, Any]:
         """The options that can be arrays, so that cases which differ in them compile once."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shampoo_ref.adapters import numpy as adapter
+from shampoo_ref.conformance.drivers import Driver
 from shampoo_ref.conformance.model import Case, Floats
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports.backends.base import BackendPort
@@ -28,13 +29,7 @@ class NumPyPort(BackendPort):
     ) -> Run:
         arrays = self.tensors(params, case)
         optimizer = getattr(self.classes, method.__name__)(arrays, **options)
-
-        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
-            for name, value in scheduled.items():
-                setattr(optimizer, name, value)
-            optimizer.step(grads)
-
-        return Run(self.watch(arrays, move, case), optimizer.checkpoint, optimizer.restore)
+        return self.watch(Driver(optimizer, arrays), case)
 
 
 PORT = NumPyPort

@@ -6,9 +6,10 @@ import array_api_strict
 
 import shampoo_ref
 from shampoo_ref.backend import Backend
+from shampoo_ref.conformance.drivers import PureDriver
 from shampoo_ref.conformance.model import Case, Floats
 from shampoo_ref.conformance.port import Unavailable
-from shampoo_ref.conformance.ports.backends.base import BackendPort, PureRun
+from shampoo_ref.conformance.ports.backends.base import BackendPort
 from shampoo_ref.conformance.ports.driving import Run
 from shampoo_ref.methods import Method
 
@@ -26,18 +27,8 @@ class StrictPort(BackendPort):
     def start(
         self, method: type[Method], params: dict[str, Floats], options: dict[str, Any], case: Case
     ) -> Run:
-        optimizer, arrays = (
-            getattr(shampoo_ref, method.function_name())(**options),
-            self.tensors(params, case),
-        )
-        run = PureRun(optimizer, arrays)
-
-        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
-            stepping = optimizer.replace(**scheduled) if scheduled else optimizer
-            new, run.state = stepping.step(arrays, grads, run.state)
-            arrays.update(new)
-
-        return Run(self.watch(arrays, move, case), run.checkpoint, run.restore)
+        optimizer = getattr(shampoo_ref, method.function_name())(**options)
+        return self.watch(PureDriver(optimizer, self.tensors(params, case)), case)
 
 
 PORT = StrictPort

@@ -6,6 +6,7 @@ import torch
 
 from shampoo_ref.adapters import torch as adapter
 from shampoo_ref.adapters.torch.backend import TorchBackend
+from shampoo_ref.conformance.drivers import TorchDriver
 from shampoo_ref.conformance.model import Case, Floats
 from shampoo_ref.conformance.port import Unavailable
 from shampoo_ref.conformance.ports.backends.base import BackendPort
@@ -31,22 +32,14 @@ class TorchPort(BackendPort):
         return tensor.to(getattr(torch, dtype))
 
     def numpy(self, tensor: Any) -> Floats:
-        return super().numpy(tensor.double())  # NumPy has no bfloat16.
+        return super().numpy(tensor.detach().double())  # NumPy has no bfloat16.
 
     def start(
         self, method: type[Method], params: dict[str, Floats], options: dict[str, Any], case: Case
     ) -> Run:
         tensors = {name: torch.nn.Parameter(x) for name, x in self.tensors(params, case).items()}
         optimizer = getattr(adapter, method.__name__)(list(tensors.items()), **options)
-
-        def move(grads: dict[str, Any], scheduled: dict[str, Any]) -> None:
-            optimizer.param_groups[0].update(scheduled)
-            for name, grad in grads.items():
-                tensors[name].grad = grad
-            optimizer.step()
-
-        step = self.watch({name: tensor.detach() for name, tensor in tensors.items()}, move, case)
-        return Run(step, optimizer.checkpoint, optimizer.restore)
+        return self.watch(TorchDriver(optimizer, tensors), case)
 
 
 PORT = TorchPort

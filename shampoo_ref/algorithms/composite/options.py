@@ -77,17 +77,19 @@ class CompositeOptions(Method):
         return self.is_composite or super().needs_params
 
     def check_combination(self) -> None:
-        if len(penalties := self.given(*PENALTIES)) > 1:
+        penalties, box = self.given(*PENALTIES), self.given("lower", "upper")
+        coupled, cutting = self.given("radius", "l2_norm"), self.given("block_size", "merge")
+        if len(penalties) > 1:
             raise ValueError(f"give only one penalty; got {' and '.join(penalties)}")
-        if self.radius is not None and (box := self.given("lower", "upper")):
+        if self.radius is not None and box:
             raise ValueError(f"give a ball or a box, not both; got radius and {' and '.join(box)}")
-        if self.block_size is not None and (coupled := self.given("radius", "l2_norm")):
+        if self.block_size is not None and coupled:
             raise ValueError(
                 f"{coupled[0]} concerns a whole array's norm, but block_size makes its blocks "
                 "independent. Drop one of the two"
             )
         for name in self.given("lower", "upper"):
-            if (cutting := self.given("block_size", "merge")) and _shape(getattr(self, name)):
+            if cutting and _shape(getattr(self, name)):
                 raise ValueError(f"with {cutting[0]}, {name} must be one number, not an array")
 
     def check_bounds_fit(self, shape: Shape) -> None:

@@ -137,7 +137,8 @@ def factorize(backend: Backend, matrices: Array) -> Callable[[Array], Array]:
     xp, size = backend.xp, matrices.shape[1]
     if size <= 2 * _PANEL_WIDTH:
         return lambda rows: backend.solve(matrices, rows.mT).mT
-    if native := backend.cholesky_solver(matrices):
+    native = backend.cholesky_solver(matrices)
+    if native:
         return lambda rows: native(rows.mT).mT
 
     width = max(_PANEL_WIDTH, math.ceil(size / _MOST_PANELS))
