@@ -10,13 +10,8 @@ import cupy
 import cupyx
 
 from shampoo_ref import methods
+from shampoo_ref.adapters import tuning
 from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
-from shampoo_ref.adapters.tuning import (
-    GPU_SMALL_MODEL,
-    GPU_STACK_ENTRIES,
-    MOST_FOR_JACOBI,
-    gpu_eigh_cost,
-)
 from shampoo_ref.backend import Array, Backend
 
 # CuPy's side of the core's seams.
@@ -64,7 +59,7 @@ class CuPyBackend(Backend):
 
     def eigh_by_library(self, matrices: Array) -> Any:
         """CuPy sends any stack to Jacobi's method, and only a lone matrix to `syevd`."""
-        if matrices.shape[1] <= MOST_FOR_JACOBI:
+        if matrices.shape[1] <= tuning.MOST_FOR_JACOBI:
             return super().eigh_by_library(matrices)
         values, vectors = zip(*map(cupy.linalg.eigh, matrices), strict=True)
         return cupy.stack(values), cupy.stack(vectors)
@@ -119,7 +114,7 @@ class CuPyBackend(Backend):
         return int(array.data.ptr)
 
     def small_model(self, device: Any) -> float:
-        return GPU_SMALL_MODEL
+        return tuning.GPU_SMALL_MODEL
 
     def contiguous(self, array: Array) -> Array:
         return cupy.ascontiguousarray(array)
@@ -137,10 +132,10 @@ class CuPyBackend(Backend):
     def eigh_cost(self, matrices: Array) -> float:
         digits = matrices.device.compute_capability  # Such as "90".
         capability = f"{digits[:-1]}.{digits[-1]}"
-        return gpu_eigh_cost(capability, 8 * matrices.itemsize, matrices.shape[1])
+        return tuning.gpu_eigh_cost(capability, 8 * matrices.itemsize, matrices.shape[1])
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:
-        return GPU_STACK_ENTRIES
+        return tuning.GPU_STACK_ENTRIES
 
     def memory(self, device: Any) -> float:
         return float(device.mem_info[1])

@@ -9,13 +9,8 @@ import array_api_compat.numpy
 import numpy as np
 
 from shampoo_ref import methods
+from shampoo_ref.adapters import tuning
 from shampoo_ref.adapters.inplace import InPlaceOptimizer, optimizer_class
-from shampoo_ref.adapters.tuning import (
-    count_workers,
-    cpu_eigh_cost,
-    cpu_stack_entries,
-    spread_over_threads,
-)
 from shampoo_ref.backend import Array, Backend
 
 # Below this, waking a thread and sharing the GIL cost more than they save.
@@ -29,11 +24,11 @@ class NumPyBackend(Backend):
     def map[T, R](
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any
     ) -> list[R]:
-        workers = count_workers(flops, _MIN_FLOPS_PER_WORKER, _blas_threads)
+        workers = tuning.count_workers(flops, _MIN_FLOPS_PER_WORKER, _blas_threads)
         if workers == 1:
             return super().map(function, items, flops, device)
         with _blas().limit(limits=_blas_threads() // workers):
-            return spread_over_threads(function, items, flops, workers, self.scope)
+            return tuning.spread_over_threads(function, items, flops, workers, self.scope)
 
     def workers(self, device: Any) -> int:
         return _blas_threads()
@@ -59,10 +54,10 @@ class NumPyBackend(Backend):
         return np.ascontiguousarray(array)
 
     def eigh_cost(self, matrices: Array) -> float:
-        return cpu_eigh_cost("numpy", 8 * matrices.itemsize, matrices.shape)
+        return tuning.cpu_eigh_cost("numpy", 8 * matrices.itemsize, matrices.shape)
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:
-        return cpu_stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
+        return tuning.cpu_stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
 
     def is_dense(self, array: Any) -> bool:
         return type(array) is np.ndarray or super().is_dense(array)

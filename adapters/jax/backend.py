@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shampoo_ref.adapters.tuning import cpu_eigh_cost, gpu_eigh_cost
+from shampoo_ref.adapters import tuning
 from shampoo_ref.backend import Array, Backend, Entries
 
 
@@ -65,9 +65,9 @@ class JaxBackend(Backend):
     def eigh_cost(self, matrices: Array) -> float:
         bits = 8 * matrices.dtype.itemsize
         if jax.default_backend() == "cpu":
-            return cpu_eigh_cost("jax", bits, matrices.shape)
+            return tuning.cpu_eigh_cost("jax", bits, matrices.shape)
         capability = getattr(jax.local_devices()[0], "compute_capability", None)
-        return gpu_eigh_cost(capability, bits, matrices.shape[1]) if capability else 0
+        return tuning.gpu_eigh_cost(capability, bits, matrices.shape[1]) if capability else 0
 
     def device(self, array: Array) -> Any:
         return None  # The compiler places every array.

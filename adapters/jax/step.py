@@ -18,10 +18,10 @@ import numpy as np
 import optax
 from jax import lax
 
+from shampoo_ref.adapters import tuning
 from shampoo_ref.adapters.jax import mesh as meshes
 from shampoo_ref.adapters.jax.backend import BACKEND, pack, precision, unpack
 from shampoo_ref.adapters.jax.state import ShampooState, key_of, stacks_of
-from shampoo_ref.adapters.tuning import GPU_STACK_ENTRIES
 from shampoo_ref.algorithms.method import LOG, Method, Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.runtime import screen
@@ -142,7 +142,7 @@ def _divisible(method: Method, blocks: Blocks) -> Blocks:
 def _rounds(method: Method, blocks: Blocks) -> tuple[int, int]:
     """How many parts there are, and the blocks in each."""
     count, entries = len(blocks.moves), _block_entries(method, blocks)
-    most = _CPU_PART_ENTRIES if jax.default_backend() == "cpu" else GPU_STACK_ENTRIES
+    most = _CPU_PART_ENTRIES if jax.default_backend() == "cpu" else tuning.GPU_STACK_ENTRIES
     largest = min(max(most // entries, 1), count)
     size = min(range(largest, largest // 2, -1), key=lambda size: -count % size)
     return math.ceil(count / size), size

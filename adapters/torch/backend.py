@@ -11,15 +11,7 @@ import array_api_compat.torch
 import torch
 from torch import Tensor
 
-from shampoo_ref.adapters.tuning import (
-    GPU_SMALL_MODEL,
-    GPU_STACK_ENTRIES,
-    count_workers,
-    cpu_eigh_cost,
-    cpu_stack_entries,
-    gpu_eigh_cost,
-    spread_over_threads,
-)
+from shampoo_ref.adapters import tuning
 from shampoo_ref.backend import Array, Backend
 
 # Below this, Torch's own threads do better than ours, which must share the GIL.
@@ -79,7 +71,7 @@ class TorchBackend(Backend):
         return torch.get_num_threads() if device.type == "cpu" else 1
 
     def small_model(self, device: Any) -> float:
-        return super().small_model(device) if device.type == "cpu" else GPU_SMALL_MODEL
+        return super().small_model(device) if device.type == "cpu" else tuning.GPU_SMALL_MODEL
 
     def magnitude(self, array: Array) -> Array:
         norm = torch.linalg.vector_norm(array)
@@ -181,13 +173,13 @@ class TorchBackend(Backend):
         bits = 8 * matrices.element_size()
         if matrices.is_cuda:
             capability = "{}.{}".format(*torch.cuda.get_device_capability(matrices.device))
-            return gpu_eigh_cost(capability, bits, matrices.shape[1])
-        return cpu_eigh_cost("torch", bits, matrices.shape) if matrices.is_cpu else 0
+            return tuning.gpu_eigh_cost(capability, bits, matrices.shape[1])
+        return tuning.cpu_eigh_cost("torch", bits, matrices.shape) if matrices.is_cpu else 0
 
     def stack_entries(self, device: Any, total: int, flops: float) -> float:
         if device.type != "cpu":
-            return GPU_STACK_ENTRIES
-        return cpu_stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
+            return tuning.GPU_STACK_ENTRIES
+        return tuning.cpu_stack_entries(total, flops, _MIN_FLOPS_PER_WORKER)
 
     def memory(self, device: Any) -> float:
         if device.type == "cuda":
@@ -206,7 +198,7 @@ def _any_tensor(one: Array, other: Array) -> bool:
 def _count_workers(flops: Sequence[float], device: Any) -> int:
     if device.type != "cpu":
         return 1
-    return count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
+    return tuning.count_workers(flops, _MIN_FLOPS_PER_WORKER, torch.get_num_threads)
 
 
 def spread[T, R](
@@ -216,7 +208,7 @@ def spread[T, R](
     if not _openmp().lib_controllers:
         return list(map(function, items))
     scope = functools.partial(_worker_scope, torch.get_num_threads() // workers)
-    return spread_over_threads(function, items, flops, workers, scope)
+    return tuning.spread_over_threads(function, items, flops, workers, scope)
 
 
 @contextlib.contextmanager
