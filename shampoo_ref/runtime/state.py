@@ -228,8 +228,6 @@ def _alike(state: State, devices: Mapping[int, Any]) -> dict[Any, list[int]]:
 def _form_stacks(
     state: State, backend: Backend, method: Method, members: list[int], device: Any
 ) -> list[StackState]:
-    for member in members:
-        state.steps.setdefault(member, 0)
     most, formed = functools.partial(most_blocks, backend, method, device), []
     for stack in plan({member: state.slots[member] for member in members}, most):
         if stack.pieces[0].offset == 0:
@@ -238,6 +236,8 @@ def _form_stacks(
             entries = view_of_part(state, stack)
         plain, refreshing = (stack.blocks * flops(method, stack.block, share) for share in (0, 1))
         formed.append(StackState(stack, device, entries, {}, (plain, refreshing)))
+    for member in members:  # A region of which this process holds no block is in no stack.
+        collect(state, backend, method, member, device)
     return formed
 
 
