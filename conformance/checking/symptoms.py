@@ -1,5 +1,6 @@
 """What can be said of failures that no known cause explains."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,8 @@ _BFLOAT16_ERRORS = (2e-3, 0.1)
 _SLIGHT = 30  # Times the tolerance.
 _COARSEST_ROUNDING = 0.02
 _MOST = 0.9
+_STYLES = {"g": "digits", "f": "decimals"}
+_USUAL_ENTRIES = (2e-3, 30)  # Sizes in this range follow from a case's shape, and are no cause.
 _CHANCE = 0.05
 _ROUNDINGS = {"float32 arithmetic": (1e-8, 2e-6), "TF32 or 16-bit products": (5e-5, 1e-2)}
 
@@ -28,7 +31,7 @@ def describe(failures: Sequence[Trial], trials: Sequence[Trial]) -> tuple[str | 
             "TooFewDigits",
             f"Its outputs are right to the {digits} that it prints. Print 17 digits.",
         )
-    hint = _BFLOAT16_HINT * _may_iterate_in_bfloat16(failures, trials)
+    hint = _BFLOAT16_HINT if _may_iterate_in_bfloat16(failures, trials) else ""
     if text := _less_accurate(failures, trials):
         return "LessAccurate", text + hint
     typical = sorted(failures, key=lambda trial: trial.result.error or 0)[len(failures) // 2]
@@ -38,27 +41,47 @@ def describe(failures: Sequence[Trial], trials: Sequence[Trial]) -> tuple[str | 
     if length > 0:
         shape += f", at an angle of {math.degrees(math.acos(_cosine(found, expected))):.2g}°"
     shared = ", ".join(_shared_traits(failures, trials))
-    text = NO_MATCH + shape + "." * bool(shape)
-    text += f" Of the cases that ran, it fails {shared}." * bool(shared)
+    text = f"{NO_MATCH}{shape}." if shape else NO_MATCH
+    text += f" The simplest failing case has {_settings(min(failures, key=_complexity))}."
+    if shared:
+        text += f" Of the cases that ran, it fails {shared}."
     return None, text + hint
+
+
+def _complexity(trial: Trial) -> tuple[int, float]:
+    case = trial.vector.case
+    return len(case.options) + len(case.features()), trial.cost
+
+
+def _settings(trial: Trial) -> str:
+    case = trial.vector.case
+    shapes = [f"blocks shaped {tuple(shape)}" for shape in list(trial.shapes)[:1]]
+    options = [f"{name}={value}" for name, value in case.options.items()]
+    return ", ".join([*shapes, *options, *case.features()])
 
 
 def printed_digits(trials: Sequence[Trial]) -> str:
     """How the port rounds its numbers for printing, if that accounts for every failure."""
     wrong = [trial for trial in trials if trial.is_wrong and trial.is_small]
-    for digits, (style, unit) in (
-        (d, kind) for d in range(2, 16) for kind in (("g", "digits"), ("f", "decimals"))
-    ):
-        if wrong and all(_is_rounded(trial, f".{digits}{style}", digits) for trial in wrong):
+    small = [trial for trial in trials if trial.is_small]
+    for digits, (letter, unit) in itertools.product(range(2, 16), _STYLES.items()):
+        style = f".{digits}{letter}"
+        is_explained = wrong and all(_is_rounded(trial, style, digits) for trial in wrong)
+        if is_explained and all(_is_printed_as(trial, style) for trial in small):
             return f"{digits} {unit}"
     return ""
 
 
+def _is_printed_as(trial: Trial, style: str) -> bool:
+    arrays = [array for answer in trial.outputs or [] for array in answer.values()]
+    return all(float(format(x, style)) == x for array in arrays for x in array.ravel().tolist())
+
+
 def _is_rounded(trial: Trial, style: str, digits: int) -> bool:
+    if not _is_printed_as(trial, style):
+        return False
     for answer, wanted in zip(trial.outputs or [], expected_outputs(trial.vector), strict=True):
         for name, array in wanted.items():
-            if any(float(format(x, style)) != x for x in answer[name].ravel().tolist()):
-                return False
             size = np.linalg.norm(array)
             step = 10.0**-digits * (10 * size if style.endswith("g") else math.sqrt(array.size))
             if np.linalg.norm(answer[name] - array) > step + trial.result.tolerance * (size or 1):
@@ -120,7 +143,7 @@ def _shared_traits(failures: Sequence[Trial], trials: Sequence[Trial]) -> Iterat
         yield f"only from step {first}"
         rest = [trial for trial in rest if trial.steps + trial.vector.case.steps_taken >= first]
     # A feature takes code of its own, so it is a likelier cause than whatever else a case has.
-    for trait in (f"with {feature}" for feature in FEATURES[1:]):
+    for trait in (f"with {feature}" for feature in (*FEATURES[1:], "16-bit parameters")):
         if trait in sharing and (alike := [t for t in rest if t in sharing[trait]]) != rest:
             yield f"only {trait}"
             rest = alike
@@ -146,7 +169,9 @@ def _limits(failures: Sequence[Trial], passes: Sequence[Trial]) -> Iterator[tupl
     for wording, sign, measure in measures:
         nearest = min(sign * measure(trial) for trial in failures)
         values = {trial: sign * measure(trial) for trial in passes}
-        if within := [value for value in values.values() if value < nearest]:
+        within = [value for value in values.values() if value < nearest]
+        is_usual = "gradients" in wording and _USUAL_ENTRIES[0] < abs(nearest) < _USUAL_ENTRIES[1]
+        if within and not is_usual:
             beyond = {trial for trial in passes if values[trial] >= nearest}
             yield wording.format(sign * max(within)), beyond
 
@@ -164,6 +189,8 @@ def _traits(trial: Trial) -> set[str]:
     traits = {f"in {trial.result.profile}"}
     traits |= {f"with {name}" for name in (*case.options, *case.features())}
     traits |= {f"with {name}={x}" for name, x in case.options.items() if isinstance(x, str)}
+    if case.param_dtype:
+        traits.add("with 16-bit parameters")
     for track in case.tracks():
         if trial.is_wrong and case.parameters and track.name != trial.result.quantity:
             continue

@@ -45,10 +45,25 @@ def _three_alike(designer: Designer) -> Iterator[Recipe]:
     for extra in filter(claims.has_feature, DEFAULT_FEATURES):
         more = {"own_options": own} if extra == "own_options" else {}
         yield designer.recipe("model", profile, shape, 8, _USUAL, extra=extra, **more)
+    if claims.has_feature("schedules"):
+        yield designer.recipe(
+            "model", profile, shape, 8, _USUAL, extra="schedules", through_zero=True
+        )
     if claims.has_option(designer.algorithm, "on_nonfinite", "skip"):
         made = designer.recipe("model", profile, shape, 8, _USUAL, extra="nonfinite")
         made.options["on_nonfinite"] = "skip"
         yield made
+        yield from _nonfinite_apart(designer, made)
+
+
+def _nonfinite_apart(designer: Designer, alike: Recipe) -> Iterator[Recipe]:
+    """One bad gradient skips the step of other buckets, and of other launches, too."""
+    if alike.profile == "bfloat16":
+        return
+    shapes = list(filter(designer.takes, _MIXED))
+    if designer.claims.has_feature("mixed_shapes") and len(shapes) > 1:
+        yield replace(alike, shape=shapes[0], others=tuple(shapes[1:]))
+    yield replace(alike, others=(alike.shape,) * 69, steps=4)
 
 
 def _many_alike(designer: Designer) -> Iterator[Recipe]:
@@ -74,9 +89,14 @@ def _one_option_apart(designer: Designer) -> Iterator[Recipe]:
 
 
 def crowd(designer: Designer) -> Iterator[Recipe]:
-    """For a thorough check: more parameters than a byte counts."""
+    """For a thorough check: more parameters than a byte counts, and then many blocks in each."""
     if designer.claims.has_feature("several_parameters"):
         yield _alike(designer, "crowd", designer.in_turn(0), 260, 2, {})
+        profile, others = designer.in_turn(0), ((14, 6),) * 52
+        if profile != "bfloat16":
+            yield from designer.if_claimed(
+                "crowd", profile, (14, 6), 2, {"block_size": 2}, others=others
+            )
 
 
 def _alike(

@@ -164,6 +164,19 @@ def long(designer: Designer) -> Iterator[Recipe]:
                 yield designer.recipe("long", profile, (29, 67), 280, {"betas": options["betas"]})
 
 
+# None has 1 as its fixed point, so each still shows after all the others.
+_NINE_QUINTICS = [[2 - at / 8, -1.25 + at / 8, 0.375 - at / 128] for at in range(9)]
+
+
+def iterations(designer: Designer) -> Iterator[Recipe]:
+    """More of Muon's iterations than its usual five, each with coefficients of its own."""
+    options = {"iterations": len(_NINE_QUINTICS), "coefficients": _NINE_QUINTICS}
+    if all(itertools.starmap(designer.has, options.items())):
+        profile = designer.in_turn(0)
+        shape = designer.small_shape(profile, designer.orders[0])
+        yield designer.recipe("iterations", profile, shape, 2, options)
+
+
 def faint(designer: Designer) -> Iterator[Recipe]:
     """An ε in Muon's norm shows only where the gradients are faint."""
     for profile in designer.distinct_profiles() if designer.algorithm == "muon" else ():
@@ -221,6 +234,10 @@ def _real_for_soap(designer: Designer) -> Iterator[Recipe]:
         yield from designer.if_claimed(
             "real", designer.in_turn(at), shape, 3, given, pattern=pattern
         )
+    # Only a factor of full rank has all of its basis to sort.
+    dense = {"refresh_every": 1, "eps": _SUBSPACE_EPS}
+    for side in (131, 263):
+        yield from designer.if_claimed("real", designer.in_turn(0), (side, side), 3, dense)
 
 
 _SLOW = 1 - 2.0**-11  # Its powers are still far from 0 at the last step.
@@ -229,6 +246,7 @@ _LONGEST: list[tuple[int, dict[str, Any]]] = [
     (2200, {"bias_correction": True, "betas": [_SLOW, _SLOW], "weight_decay": 0.25}),
     (2200, {"graft": ANY_GRAFT, "graft_beta": _SLOW, "start_step": 2100, "refresh_every": 3}),
     (2200, {"diagonal": True, "graft_beta": _SLOW, "betas": [0.875, _SLOW]}),
+    (2200, {"refresh_every": 1031, "betas": [0.875, 255 / 256]}),
 ]
 
 

@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -62,6 +63,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     start_scale: float = 1.0
     resume_after: tuple[int, ...] = ()
     param_dtype: NarrowDtype | None = None
+    through_zero: bool = False  # Whether the schedules of `lr` and `weight_decay` reach 0.
 
     @property
     def id(self) -> str:
@@ -111,6 +113,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             for at, of in enumerate(grads)
         ]
         schedule = _schedule(options, self.steps) if self.extra == "schedules" else {}
+        if self.through_zero:
+            schedule |= _through_zero(options, self.steps)
         return replace(case, parameters=parameters, schedule=schedule)
 
     def about(self) -> str:
@@ -194,5 +198,15 @@ def _schedule(options: dict[str, Option], steps: int) -> dict[str, list[Option]]
     return {
         name: [(multiple * np.array(options[name])).tolist() for multiple in multiples]
         for name in ("lr", "weight_decay", "betas")
+        if name in options
+    }
+
+
+def _through_zero(options: dict[str, Any], steps: int) -> dict[str, list[Option]]:
+    """Each starts at 0, as a warm-up does, and comes back to it."""
+    multiples = {"lr": (0, 0.5, 1, 1, 0, 1), "weight_decay": (0, 0, 1, 0.5, 1, 0)}
+    return {
+        name: [options[name] * cycle[k % len(cycle)] for k in range(steps)]
+        for name, cycle in multiples.items()
         if name in options
     }

@@ -30,11 +30,18 @@ EVERYTHING = Capabilities(
 # The kinds of case that every check has, and those that a thorough one adds.
 _USUAL = (
     *(Designer.pairwise, kinds.shapes, kinds.structure, kinds.tensors, kinds.large, kinds.long),
-    *(kinds.faint, features.models, features.resume, features.intervals, features.narrow),
+    *(
+        kinds.faint,
+        kinds.iterations,
+        features.models,
+        features.resume,
+        features.intervals,
+        features.narrow,
+    ),
 )
 _THOROUGH = (kinds.real, kinds.longest, features.crowd)
 KINDS = (
-    *("pairwise", "shapes", "structure", "tensors", "large", "long", "faint"),
+    *("pairwise", "shapes", "structure", "tensors", "large", "long", "faint", "iterations"),
     *("model", "resume", "intervals", "narrow", *THOROUGH_KINDS),
 )
 
