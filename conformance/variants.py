@@ -47,13 +47,14 @@ def check_variant(
     if not all(isinstance(shape, tuple | list) for shape in shapes):
         raise TypeError(f"shapes must be a list of shapes, such as [(3, 2)]; got {shapes!r}")
     method = method.with_traced({"log_metrics": False})
+    checked = method.with_traced({"is_built_in": False})  # So each stage is held to its contract.
     runners, skipped = tracing.runners(backends)
     errors: dict[str, float] = {}
     accepted = []
     for shape in shapes:
         inputs = Inputs.seeded(tuple(shape) or (1,), steps)
         try:
-            found = _check_shape(method, inputs, runners)
+            found = _check_shape(checked, inputs, runners)
         except ValueError as refusal:
             skipped[f"shape {shape}"] = str(refusal)
         else:

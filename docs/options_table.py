@@ -5,7 +5,8 @@ from pathlib import Path
 
 from shampoo_ref import methods
 
-ALGORITHMS = ("AdamWShampoo", "Shampoo", "FullMatrixAdaGrad", "SOAP", "KLShampoo", "Muon")
+_FIRST = ("AdamWShampoo", "Shampoo", "FullMatrixAdaGrad", "SOAP")
+ALGORITHMS = [*_FIRST, *sorted(set(methods.__all__) - {*_FIRST, "Method"})]
 HEADER = "| option | algorithms | default | meaning | allowed values | may change |"
 
 

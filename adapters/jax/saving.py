@@ -83,7 +83,7 @@ def _read(state: Mapping[str, Any], method: Method, params: Tree) -> dict[str, S
     for name in (name for name in names if f"parameter {name}" in facts):
         group = facts.get(f"group of {name}", 0)
         options[name] = {n: as_json(facts.get(f"group{group} {n}", x)) for n, x in own.items()}
-        tiling = saved_tiling(name, facts[f"parameter {name}"], options[name])
+        tiling = saved_tiling(method, name, facts[f"parameter {name}"], options[name])
         slots.append(Slot(name, group, tiling, (), facts.get(f"dtype of {name}", "")).whole())
     slots = in_saved_order(state["made_for"], tuple(slots), params)
     stacks = []

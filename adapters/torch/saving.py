@@ -65,7 +65,7 @@ def read_state_dict(
         saved = SavedParameter(type(method).__name__, options[slot.group], shape, 0, ())
         if flat:
             check_shape(slot, saved_shape(slot, flat))
-            count = len(saved_tiling(slot.name, shape, saved.options).regions)
+            count = len(saved_tiling(method, slot.name, shape, saved.options).regions)
             (steps, regions), others = take_entries(method, slot, flat, count)
             saved = saved._replace(steps=steps, regions=regions)
         whole = adopt(method, slot, saved)

@@ -165,7 +165,7 @@ def long(designer: Designer) -> Iterator[Recipe]:
 
 
 # None has 1 as its fixed point, so each still shows after all the others.
-_NINE_QUINTICS = [[2 - at / 8, -1.25 + at / 8, 0.375 - at / 128] for at in range(9)]
+_NINE_QUINTICS = [[2 - at / 8, -1.25 + at / 8, (31 - at) / 128] for at in range(9)]
 
 
 def iterations(designer: Designer) -> Iterator[Recipe]:

@@ -20,8 +20,6 @@ from shampoo_ref.algorithms.declarations import (
 from shampoo_ref.algorithms.method import Cost, Step, noise_floor
 from shampoo_ref.backend import Array, Entries, Shape
 
-# Muon: the polar factor of the momentum.
-
 Quintic = tuple[float, float, float]  # X ← (aI + bA + cA²)X, with A = XXᵀ.
 
 _MIRRORED = {"rows": "columns", "columns": "rows"}

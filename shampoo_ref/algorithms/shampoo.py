@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.algorithms import scaling
 from shampoo_ref.algorithms.declarations import GRADIENT, GRAM, NONE, SQUARES, Entry, number, option
 from shampoo_ref.algorithms.method import Step
+from shampoo_ref.algorithms.scaling import accumulate_squares, cap, graft, squares_decay
 from shampoo_ref.algorithms.shampoo_options import (
     KroneckerOptions,
     MomentumOptions,
@@ -36,7 +36,7 @@ class Shampoo(KroneckerOptions):
 
     def second_moments(self, step: Step, state: Entries, keep: Array, weight: Array) -> Entries:
         """L ← keep·L + weight·GGᵀ and R ← keep·R + weight·GᵀG: one factor for each axis."""
-        new = scaling.accumulate_squares(self, step, state)
+        new = accumulate_squares(self, step, state)
         for axis in self.axis_exponents(step.shape):
             old = state[f"factor{axis}"]
             new[f"factor{axis}"] = accumulate_gram(step.backend, old, keep, step.grad, weight, axis)
@@ -67,9 +67,9 @@ class Shampoo(KroneckerOptions):
     def scaling(self, step: Step, state: Entries) -> Entries:
         """Graft, or else cap U while the roots are stale. At the defaults, it does neither."""
         if self.graft_kind:
-            return scaling.graft(self, step, state)
+            return graft(self, step, state)
         if self.caps_stale_directions:
-            return scaling.cap(self, step, state, self.estimate)
+            return cap(self, step, state, self.estimate)
         return {}
 
     def estimate(self, step: Step, factor: Array) -> Array:
@@ -96,7 +96,7 @@ class Shampoo(KroneckerOptions):
         if self.graft_kind == "adagrad":
             declared["squares"] = Entry("sum", SQUARES)
         else:
-            declared["squares"] = Entry("average", SQUARES, scaling.squares_decay(self))
+            declared["squares"] = Entry("average", SQUARES, squares_decay(self))
         for axis in range(len(shape)):
             declared[f"factor{axis}"] = self.factor_entry(axis)
             declared[f"root{axis}"] = Entry("derived", "root", axis=axis)
@@ -117,20 +117,21 @@ class Shampoo(KroneckerOptions):
         grad = norms["grad"]
         zero = 0 * grad  # Adding it makes a number that overflows to inf, and does not raise.
         betas = self.betas if isinstance(self, MomentumOptions) else ()
-        debias = sum(1 / (zero + 1 - decay) for decay in (*betas, scaling.squares_decay(self)))
+        debias = sum(1 / (zero + 1 - decay) for decay in (*betas, squares_decay(self)))
         signal = debias * (norms.get("momentum", 0) + grad)
-        seconds = debias * (norms.get("squares", 0) + grad * grad)
+        moments = debias * (norms.get("squares", 0) + grad * grad)
 
         # A stale root is in the state. A fresh one is below ε^(−e), and u^(−e) on the way there.
         preconditioned, ulp = signal + 1, float(np.finfo(self.state_dtype).eps)
         for axis, exponent in self.axis_exponents(shape).items():
-            seconds = seconds + debias * norms[f"factor{axis}"]
+            moments = moments + debias * norms[f"factor{axis}"]
             fresh = (zero + self.eps) ** -exponent + (zero + ulp) ** -exponent
             preconditioned = preconditioned * (norms.get(f"root{axis}", 0) + fresh)
 
         grafted = (signal + 1) * (1 + debias / self.graft_eps) * (1 + self.graft_gain)
         direction = grafted if self.graft_kind else preconditioned
-        return seconds + self.eps + preconditioned + direction, direction
+        largest = moments + self.eps + preconditioned + direction
+        return largest, direction
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,8 +29,6 @@ from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.linalg.factors import accumulate_gram, mode_product
 from shampoo_ref.linalg.roots import normalize
 
-# SOAP: Adam in the eigenbases of Shampoo's factors.
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SOAP(MixedMethod):

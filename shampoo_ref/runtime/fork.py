@@ -138,7 +138,7 @@ def _same_meaning(
 ) -> Sequence[Entries]:
     """The saved entries that would mean the same in this slot, in its layout."""
     resume.check_shape(slot, old.shape, may_split=True)
-    tiling = resume.saved_tiling(slot.name, old.shape, old.options)
+    tiling = resume.saved_tiling(theirs, slot.name, old.shape, old.options)
     is_recut = not resume.same_blocks(tiling, slot.tiling)
     regions: list[Entries] = []
     for number, (region, entries) in enumerate(zip(tiling.regions, old.regions, strict=False)):
@@ -169,7 +169,7 @@ def _gain(before: Entry | None, after: Entry | None, steps: int) -> float | None
 
 def _gradient_rms(theirs: Method, old: SavedParameter) -> float:
     """Roughly the size of the saved run's gradients, from the statistic that shows it best."""
-    tiling = resume.saved_tiling("", old.shape, old.options)
+    tiling = resume.saved_tiling(theirs, "", old.shape, old.options)
     total = 0.0
     for region, entries in zip(tiling.regions, old.regions, strict=False):
         declared = declared_entries(theirs, region.block)
@@ -210,7 +210,8 @@ def _complete(
     for _ in range(_SAMPLES if is_seeded else 1):
         noise = past.gradient_rms * rng.choice([-1.0, 1.0], step.param.shape)
         step.grad = (noise + means[0] if means else noise).astype(step.dtype)
-        entries |= stages.statistics(step, entries) | fixed
+        entries |= stages.statistics(step, entries)
+        entries |= fixed
     for name in fresh:
         entry = declared.get(name)
         if not is_seeded:

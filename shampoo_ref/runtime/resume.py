@@ -72,8 +72,10 @@ def check_grouping(
 def _regrouped(method: Method, slot: Slot, saved: Mapping[str, Any]) -> str | None:
     """The option in which the parameter's role now makes it differ."""
     was_entrywise = method.from_settings(saved).is_entrywise
-    if method.is_entrywise or was_entrywise:
-        return None if method.is_entrywise and was_entrywise else "diagonal"
+    if method.is_entrywise != was_entrywise:
+        return "diagonal"
+    if method.is_entrywise:
+        return None
     if method.batch_axes and not saved.get("batch_axes"):
         return "batch_axes"
     was_misfolded = slot.role == "attention" and saved.get("shape") == slot.tiling.shape
@@ -86,7 +88,7 @@ def adopt(method: Method, slot: Slot, saved: SavedParameter) -> ParameterState |
     check_algorithm(method, saved.algorithm, where)
     check_shape(slot, saved.shape, may_split=True)
     theirs, regions = saved_settings(method, saved.options), saved.regions
-    tiling = saved_tiling(slot.name, saved.shape, saved.options)
+    tiling = saved_tiling(method, slot.name, saved.shape, saved.options)
     recut = not same_blocks(tiling, slot.tiling)
     changed = changed_options(method, slot, theirs)
     if recut and not method.may_recut([region.block for region in tiling.regions]):
@@ -119,10 +121,10 @@ def saved_settings(method: Method, saved: Mapping[str, Any]) -> dict[str, Any]:
     return {name: as_builtin(as_json(value)) for name, value in (defaults | dict(saved)).items()}
 
 
-def saved_tiling(name: str, shape: Shape, saved: Mapping[str, Any]) -> Tiling:
+def saved_tiling(method: Method, name: str, shape: Shape, saved: Mapping[str, Any]) -> Tiling:
     try:
         layout = {option: as_builtin(saved.get(option)) for option in LAYOUT}
-        return tiling_for(tuple(shape), layout, bool(saved.get("diagonal")))
+        return tiling_for(tuple(shape), layout, method.from_settings(saved).is_entrywise)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"the saved layout of parameter {name!r} is wrong: {error}") from None
 

@@ -11,8 +11,6 @@ from shampoo_ref.backend import Array, Entries, Shape
 from shampoo_ref.linalg import roots
 from shampoo_ref.runtime.signals import comes_from_a_handler
 
-# Run a method's stages on one stack, and hold each stage to its contract.
-
 _STAGES_THAT_SET_THEIR_NAMESAKE = ("direction", "update")
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
 
@@ -161,7 +159,7 @@ def _refresh_if(
             flags = _stale_blocks(method, step, entries, trace)
         if flags is None:
             return kept | refresh(step, entries)
-        flags = step.select(step.k == method.first_refresh, flags | ~flags, flags)
+        flags = step.select(step.k == method.first_refresh, step.xp.ones_like(flags), flags)
         stacks = entries | {"/grad": step.grad, "/param": step.param}
         stacks |= {f"/extra {name}": x for name, x in step.extras.items()}
         stacks["/identities"] = step.identities and step.identities()

@@ -159,7 +159,7 @@ class _WholeStep:
         norms = {}
 
         def store(result: Entries) -> None:
-            """Writing after each stage frees its arrays, and finds them still in the cache."""
+            """Measure a stage's new entries, and in place write them, while they are cached."""
             for name, array in result.items():
                 if name in old and array is not old[name]:
                     if guards.is_real(backend.xp, array.dtype):
@@ -202,7 +202,8 @@ class _WholeStep:
         """The results with their norms on the host, from one read. Most need no closer look."""
         read = iter(self.backend.read([x for result in results for x in result.norms.values()]))
         for number, (update, entries, norms, _) in zip(numbers, results, strict=True):
-            norms.update(zip(list(norms), read, strict=False))
+            for name in norms:
+                norms[name] = next(read)
             stack = self.state.stacks[number].stack
             if not screen.is_plainly_sound(self.model, stack, norms):
                 method, _ = self._method_and_k(number)

@@ -240,7 +240,11 @@ def test_the_check_allows_for_signs_of_eigenvectors():
         sign = -1 if torch.is_tensor(step.grad) else 1
         return {"basis": sign * step.backend.eigh(step.backend.gram(step.grad))[1]}
 
-    assert check_variant(broken(roots=roots)(), [(3, 3)], backends=["torch"]).errors == {"torch": 0}
+    def direction(self, step, state):
+        return {"direction": state["total"] + 0 * state["basis"]}
+
+    variant = broken(roots=roots, direction=direction)()
+    assert check_variant(variant, [(3, 3)], backends=["torch"]).errors == {"torch": 0}
 
 
 def test_the_check_reports_refused_shapes_and_needs_one_that_runs():
