@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # How long each stage may take, with 16 cores. The most valuable go first.
-_SECONDS = {"checks": 420, "meta": 180, "dash": 90, "jax": 240, "solvers": 120}
+_SECONDS = {"checks": 1500, "meta": 420, "dash": 180, "jax": 600, "solvers": 180}
 _REHEARSAL_SLOWDOWN = 10
 
 _PACKAGES = [

@@ -49,9 +49,13 @@ class TorchBackend(Backend):
     def while_loop[T](
         self, keep_going: Callable[[T], Array], body: Callable[[T], T], carry: T
     ) -> T:
-        if getattr(keep_going(carry), "is_meta", False):
+        going = keep_going(carry)
+        if getattr(going, "is_meta", False):
             return body(carry)
-        return super().while_loop(keep_going, body, carry)
+        while going:
+            carry = body(carry)
+            going = keep_going(carry)
+        return carry
 
     def map[T, R](
         self, function: Callable[[T], R], items: Sequence[T], flops: Sequence[float], device: Any

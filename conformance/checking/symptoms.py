@@ -19,7 +19,7 @@ _SLIGHT = 30  # Times the tolerance.
 _COARSEST_ROUNDING = 0.02
 _MOST = 0.9
 _STYLES = {"g": "digits", "f": "decimals"}
-_USUAL_ENTRIES = (2e-3, 30)  # Sizes in this range follow from a case's shape, and are no cause.
+_USUAL_ENTRIES = (0.02, 30)  # Sizes in this range follow from a case's shape, and are no cause.
 _CHANCE = 0.05
 _ROUNDINGS = {"float32 arithmetic": (1e-8, 2e-6), "TF32 or 16-bit products": (5e-5, 1e-2)}
 

@@ -66,6 +66,7 @@ _MAX_P = 16
 
 class _Iterate(NamedTuple):
     rounds: Array
+    scale: Array  # What A was multiplied by.
     x: Array
     m: Array
     powers: tuple[Array, Array, Array]  # E, E² and E³, for E = M − I.
@@ -95,9 +96,11 @@ def inverse_root(
     # ‖E³‖_F^(1/3) bounds E's eigenvalues, and overstates them by at most size^(1/6).
     radius = min(polynomial.ripple * size ** (1 / 6), 0.5)
 
-    def iterate(rounds: Array, x: Array, m: Array, e: Array, square: Array) -> _Iterate:
+    def iterate(
+        rounds: Array, scale: Array, x: Array, m: Array, e: Array, square: Array
+    ) -> _Iterate:
         cube = backend.matmul(square, e)
-        return _Iterate(rounds, x, m, (e, square, cube), backend.norms(cube) <= radius**3)
+        return _Iterate(rounds, scale, x, m, (e, square, cube), backend.norms(cube) <= radius**3)
 
     def one_round(now: _Iterate) -> _Iterate:
         t = _evaluate(backend, polynomial.coefficients, identity, now.powers)
@@ -105,17 +108,22 @@ def inverse_root(
         m = backend.matmul(backend.matmul(half, now.m), half)
         x = backend.cond(now.rounds == 0, lambda: t, lambda: backend.matmul(t, now.x))
         e = m - identity
-        return iterate(now.rounds + 1, x, m, e, backend.matmul(e, e))
+        return iterate(now.rounds + 1, now.scale, x, m, e, backend.matmul(e, e))
 
     def unfinished(now: _Iterate) -> Array:
         return (now.rounds == 0) | ((now.rounds < most_rounds) & ~xp.all(now.near))
 
-    # ‖A²‖_F^(1/2) is above the largest eigenvalue, and much nearer to it than ‖A‖_F is.
-    square = backend.matmul(matrices, matrices)
-    scale = 2 / xp.sqrt(backend.norms(square))[:, None, None]
-    m = matrices * scale
-    square = backend.combine((1, -2, 1), (square * (scale * scale), m, identity))
-    last = backend.while_loop(unfinished, one_round, iterate(0, m, m, m - identity, square))
+    def first() -> _Iterate:
+        """Its arrays get no other names, so the loop can free them."""
+        # ‖A²‖_F^(1/2) is above the largest eigenvalue, and much nearer to it than ‖A‖_F is.
+        square = backend.matmul(matrices, matrices)
+        scale = 2 / xp.sqrt(backend.norms(square))[:, None, None]
+        m = matrices * scale
+        square = backend.combine((1, -2, 1), (square * (scale * scale), m, identity))
+        return iterate(0, scale, m, m, m - identity, square)
+
+    last = backend.while_loop(unfinished, one_round, first())
+    scale = last.scale
 
     finish = last_polynomial(p, radius, float(xp.finfo(matrices.dtype).eps))
     t = _evaluate(backend, finish, identity, last.powers)

@@ -169,6 +169,7 @@ def _root_by_products(
     shift = ridge(backend, norm, eps[:, 0] / scale, relative_ridge)
     identity = xp.eye(factors.shape[1], dtype=factors.dtype, device=backend.device(factors))
     ridged = normalized + shift[:, None, None] * identity
+    del normalized  # The iteration needs the memory.
     roots, floor = iteration.inverse_root(backend, ridged, p, rounds)
 
     def look_closer() -> Array:

@@ -1,5 +1,6 @@
 """Inputs that break other Shampoo libraries, through every interface and every optimizer."""
 
+import copy
 import functools
 import tracemalloc
 
@@ -136,7 +137,8 @@ def test_under_jit_blocks_of_one_entry_take_every_step(algorithm):
     run = JaxJit(algorithm, zeros, lr=1.0, **options)
     start = run.params, run.state
     for sizes in ([0, 0, 0], [0, 0, 1, 0, -1], [1e20, 0, 1e20], [0, 1e-140, 0]):
-        run.params, run.state = start
+        with run.scope():  # Each step donates them.
+            run.params, run.state = copy.deepcopy(start)
         gradients = [{name: zero + size for name, zero in zeros.items()} for size in sizes]
         run.step(*gradients)
         assert run.state.count == len(sizes)

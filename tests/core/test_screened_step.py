@@ -232,6 +232,7 @@ def test_a_large_step_computes_and_writes_on_threads(interface, monkeypatch):
     assert str(caught.value.__cause__) == "from a worker"
 
 
+@pytest.mark.without("CuPy", "TorchCuda")  # It sets the host's limit.
 def test_the_capacity_check_counts_the_scratch(interface, monkeypatch):
     params = {"w": np.zeros((512, 512), np.float32)}  # Its state is 6.3 MB.
     monkeypatch.setattr(contract, "host_memory", lambda: 2e7)
