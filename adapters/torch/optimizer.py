@@ -1,7 +1,7 @@
 """The `torch.optim.Optimizer` behind every algorithm."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, cast
 
 import torch
@@ -13,16 +13,17 @@ from shampoo_ref.adapters.torch.distributed.model import DistributedModel
 from shampoo_ref.adapters.torch.distributed.ranks import is_sharded
 from shampoo_ref.adapters.torch.groups import LiveGroup, unpack_copy
 from shampoo_ref.adapters.torch.state import (
-    StateView,
+    LiveFlat,
     Store,
     check_slots,
     has_many_processes,
     require_room,
 )
+from shampoo_ref.adapters.torch.view import StateView
 from shampoo_ref.algorithms.declarations import POSITIVE, specialize, without
 from shampoo_ref.algorithms.method import Method
 from shampoo_ref.runtime import foreign
-from shampoo_ref.runtime.model import Extras, InPlaceModel, Model
+from shampoo_ref.runtime.model import Extras, InPlaceModel
 from shampoo_ref.runtime.run import Run, Stateful
 from shampoo_ref.runtime.signals import HeldSignals
 from shampoo_ref.runtime.state import State
@@ -176,12 +177,14 @@ class Optimizer[**P](Stateful, torch.optim.Optimizer):
             loaded.update(state)
             return {"param_groups": [without(group, _EMPTY) for group in saved_groups], "state": {}}
 
+        def install(_: Any) -> None:
+            with HeldSignals():
+                self._store.replace({key: LiveFlat(flat) for key, flat in loaded.items()})
+
         with (
             self._store.lock,
             self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(
-                lambda _: self._store.replace(loaded), prepend=True
-            ),
+            self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             self._store.state.require_idle()
             super().load_state_dict(state_dict)
@@ -243,40 +246,46 @@ class Optimizer[**P](Stateful, torch.optim.Optimizer):
     def _replace_state(self, state: State) -> None:
         store = self._store
         store.state.require_idle()
-        store.withdraw_views()
-        store.replace({key: flat for key, flat in store.flats.items() if "step" not in flat}, state)
-        self.param_groups[0]["skipped_steps"] = state.skipped_steps
+        with HeldSignals():
+            store.withdraw_views()
+            store.replace({key: x for key, x in store.flats.items() if "step" not in x}, state)
+            self.param_groups[0]["skipped_steps"] = state.skipped_steps
 
     @_not_compiled  # type: ignore[untyped-decorator]
     def _step(self, given: Mapping[str, Any] | None) -> None:
-        store = self._store
-        with store.lock, torch.no_grad():
-            store.state.require_idle()
+        with self._store.lock, torch.no_grad():
+            self._store.state.require_idle()
             self._follow_groups(strict=True)
-            state, params = store.for_a_step(), list(store.slots)
-            state.skipped_steps = self.skipped_steps
-            extras = Extras.read(store.methods[0], given, self._in_order)
-            model: Model
-            if store.divisions.by_param:
-                model = DistributedModel(store.methods, state, params, store.divisions, extras)
-                methods = model.methods
-            else:
-                model = InPlaceModel(BACKEND, state, params, [x.grad for x in params], extras)
-                methods = store.methods
-            try:
-                # A handler's exception on one rank would leave the others waiting.
-                with HeldSignals() if store.divisions.by_param else contextlib.nullcontext():
-                    take_step(methods, state, model)
-            finally:
-                if state is store.state:  # A handler may have loaded another.
-                    self.param_groups[0]["skipped_steps"] = state.skipped_steps
+            extras = Extras.read(self._store.methods[0], given, self._in_order)
+            with self._store.for_a_step() as state:
+                state.skipped_steps = self.skipped_steps
+                try:
+                    self._advance(state, extras)
+                finally:
+                    if state is self._store.state:  # A handler may have loaded another.
+                        self.param_groups[0]["skipped_steps"] = state.skipped_steps
+
+    def _advance(self, state: State, extras: Extras) -> None:
+        store, params = self._store, list(self._store.slots)
+        if store.divisions.by_param:
+            shared = DistributedModel(store.methods, state, params, store.divisions, extras)
+            with HeldSignals():  # A handler's exception on one rank would leave the others waiting.
+                take_step(shared.methods, state, shared)
+        else:
+            grads = [param.grad for param in params]
+            take_step(store.methods, state, InPlaceModel(BACKEND, state, params, grads, extras))
 
     def _in_order(self, arrays: Any) -> list[Any]:
         """One extra's tensors, for each parameter. One with no gradient needs none."""
         slots = self._store.slots
         if isinstance(arrays, Mapping):
+            known = {*slots, *(slot.name for slot in slots.values())}
+            for key in arrays:
+                if isinstance(key, str) and key not in known:
+                    raise ValueError(f"an extra has a tensor for {key!r}, which is not a parameter")
             return [arrays.get(param, arrays.get(slot.name)) for param, slot in slots.items()]
-        listed = [arrays] if isinstance(arrays, torch.Tensor) else list(arrays)
+        is_one = isinstance(arrays, torch.Tensor) or not isinstance(arrays, Iterable)
+        listed = [arrays] if is_one else list(arrays)
         if len(listed) != len(slots):
             raise ValueError(f"an extra has {len(listed)} tensors for {len(slots)} parameters")
         return listed

@@ -1,12 +1,15 @@
-"""What a Torch optimizer holds, and how it shows that as `optimizer.state`.
+"""What a Torch optimizer holds: its methods, its parameters' slots, and their state.
 
 Torch expects a flat dict of tensors for each parameter. Those dicts hold views of the state, so a
 look at them moves nothing. What is assigned to them is checked and taken in before the next use.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+import contextlib
+import copy
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,7 +63,7 @@ class Store:
     def replace(self, flats: Mapping[Any, Flat], state: State | None = None) -> None:
         self.state = state or State(tuple(self.slots.values()))
         self.flats: dict[Any, Flat] = dict(flats)  # With whatever a wrapper has put there.
-        self.shown: dict[Tensor, tuple[int, Flat]] = {}  # The steps and views that were put there.
+        self.shown: dict[Tensor, _Shown] = {}
         self.deleted: set[Tensor] = set()  # From `optimizer.state`, since the last step.
         self.is_untouched = not (flats or state)
         self.consolidated: dict[str, Any] | None = None
@@ -149,12 +152,19 @@ class Store:
 
     # The state
 
-    def for_a_step(self) -> State:
+    @contextlib.contextmanager
+    def for_a_step(self) -> Iterator[State]:
         self._check_capacity(self.methods, self.slots)
         self.take_in()
-        self.withdraw_views()
-        self.is_untouched, self.consolidated = False, None
-        return self.state
+        self._drop_unheld_views()
+        self.deleted, self.is_untouched, self.consolidated = set(), False, None
+        try:
+            yield self.state
+        finally:
+            if self.shown:
+                with HeldSignals():
+                    for param in list(self.shown):
+                        self._put_views(param)
 
     def allocate(self, param: Tensor) -> None:
         """Give a trainable parameter its first state, if it has none."""
@@ -165,74 +175,110 @@ class Store:
             self.is_untouched = False
 
     def show(self, param: Any) -> Flat:
-        """The parameter's flat dict, with views of any state that it has."""
-        if param not in self.flats:
-            self.flats[param] = _LiveFlat()
-        flat = self.flats[param]
-        held = param in self.members and self.state.held(self.members[param])
-        if held and param not in self.shown and "step" not in flat:
-            views = flatten(self.slots[param], held, self.device_of(param))
-            self.shown[param] = held.steps, views
-            flat.update(views)
-            if isinstance(flat, _LiveFlat):
-                flat.store, flat.param, flat.ours = self, param, frozenset(views)
-            if len(self.shown) == 1:
-                self.state.forget_norms()
+        """The parameter's flat dict, with views of any state that it has. Hold signals."""
+        flat = self.flats.setdefault(param, LiveFlat())
+        if param in self.members and param not in self.shown and "step" not in flat:
+            self._put_views(param)
         return flat
 
     def release(self, param: Any) -> None:
         """Let go of the parameter's arrays. From now on, its flat dict says what its state is."""
         if param in self.members:
             self.state.require_idle()
-            self.state.forget(self.members[param])
             self.shown.pop(param, None)
+            self.state.forget(self.members[param])
 
     def take_in(self) -> None:
         """Check what has been assigned to the flat dicts, and make it the state."""
-        for param in [param for param in self.flats if param in self.members]:
-            flat = self.flats[param]
-            if param in self.shown and self._is_as_shown(param):
-                continue
-            if "step" in flat:
-                slot = self.slots[param]
-                held, others = unflatten(self.methods[slot.group], slot, flat)
-                self.state.put(self.members[param], held)
-                self.shown[param] = held.steps, without(flat, *others)
-            elif param in self.shown:
-                self.release(param)
+        if not self.flats:
+            return
+        with HeldSignals():
+            if self.shown:  # The user may have written into the views.
+                self.state.forget_norms()
+            for param, flat in self.flats.items():
+                if param not in self.members or self._is_as_shown(param):
+                    continue
+                if "step" in flat:
+                    slot = self.slots[param]
+                    held, others = unflatten(self.methods[slot.group], slot, flat)
+                    self.state.put(self.members[param], held)
+                    self.shown[param] = _Shown.of(held.steps, without(flat, *others))
+                elif param in self.shown:
+                    self.release(param)
 
     def withdraw_views(self) -> None:
-        """Before the state moves on. A dict that the user still holds is left as it was."""
-        for param, (_, views) in self.shown.items():
-            self.flats[param] = _LiveFlat(without(self.flats[param], *views))
-        self.shown, self.deleted = {}, set()
+        """Before the state is replaced. Hold signals."""
+        for param, shown in self.shown.items():
+            for key in shown.views:
+                self.flats[param].pop(key, None)
+        self.shown = {}
 
     def hand_over(self) -> dict[Any, Flat]:
         """The whole state, in arrays of their own, into which no later step writes."""
         is_idle = not self.state.is_stepping
-        if is_idle:
-            self.take_in()
-            self.state.drop_stacks()
-        found = {key: dict(flat) for key, flat in self.flats.items()}
-        for param, member in self.members.items():
-            self.allocate(param)
-            held = self.state.held(member)
-            if held:
+        with HeldSignals():
+            if is_idle:
+                self.take_in()
+                self.state.drop_stacks()
+            found = {key: dict(flat) for key, flat in self.flats.items()}
+            for param, member in self.members.items():
+                self.allocate(param)
+                held = self.state.held(member)
+                if not held:
+                    continue
                 regions = tuple(_on_their_own(entries, is_idle) for entries in held.regions)
                 held = held._replace(regions=regions)
-                flat = flatten(self.slots[param], held, self.device_of(param))
                 if is_idle:  # The arrays move, so that saving takes no second copy of the state.
                     self.state.put(member, held)
                     if param in self.shown:
-                        self.flats[param].update(flat)
-                        self.shown[param] = held.steps, flat
+                        self._put_views(param)
+                flat = flatten(self.slots[param], held, self.device_of(param))
                 found[param] = found.get(param, {}) | flat
         return found
 
+    def _put_views(self, param: Tensor) -> None:
+        held, flat = self.state.held(self.members[param]), self.flats[param]
+        if held:
+            views = flatten(self.slots[param], held, self.device_of(param))
+            self.shown[param] = _Shown.of(held.steps, views)
+            flat.update(views)
+            if isinstance(flat, LiveFlat):
+                flat.store, flat.param, flat.ours = self, param, frozenset(views)
+
+    def _drop_unheld_views(self) -> None:
+        """Each step renews the views in the flat dicts, but only in those that the user holds."""
+        if not self.shown:
+            return
+        with HeldSignals():
+            for param in [x for x in self.shown if isinstance(self.flats[x], LiveFlat)]:
+                original = weakref.ref(self.flats[param])
+                self.flats[param] = LiveFlat(without(self.flats[param], *self.shown[param].views))
+                still_held = original()
+                if still_held is None:
+                    del self.shown[param]
+                else:
+                    self.flats[param] = still_held
+
     def _is_as_shown(self, param: Tensor) -> bool:
-        (steps, views), flat = self.shown[param], self.flats[param]
+        if param not in self.shown:
+            return False
+        (steps, views, addresses), flat = self.shown[param], self.flats[param]
         is_same = all(flat.get(key) is view for key, view in views.items())
-        return is_same and int(flat["step"]) == steps
+        is_in_place = _Shown.of(steps, views).addresses == addresses
+        return is_same and is_in_place and int(flat["step"]) == steps
+
+
+class _Shown(NamedTuple):
+    """What was put in a flat dict. Assigning to a tensor's `data` changes only its address."""
+
+    steps: int
+    views: Flat
+    addresses: list[int]
+
+    @classmethod
+    def of(cls, steps: int, views: Flat) -> "_Shown":
+        tensors = [view for view in views.values() if isinstance(view, Tensor)]
+        return cls(steps, views, [tensor.data_ptr() for tensor in tensors])
 
 
 def check_slots(methods: Sequence[Method], slots: Mapping[Tensor, Slot]) -> None:
@@ -258,7 +304,7 @@ def _on_their_own(entries: dict[str, Tensor], may_keep: bool) -> dict[str, Tenso
     }
 
 
-class _LiveFlat(dict[str, Any]):
+class LiveFlat(dict[str, Any]):
     """Lightning moves each tensor in turn. The old one is then freed, and offloaded state stays."""
 
     store: Store | None = None
@@ -273,89 +319,17 @@ class _LiveFlat(dict[str, Any]):
                     is_offloaded = store.device_of(self.param) != local(self.param).device
                     if is_offloaded and isinstance(value, Tensor) and isinstance(old, Tensor):
                         value = value.to(old.device)
-                    store.release(self.param)
+                    with HeldSignals():
+                        store.release(self.param)
         super().__setitem__(key, value)
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        """A copy is an ordinary mapping, of a type that `torch.load` accepts."""
+        return OrderedDict, (), None, None, iter(self.items())
 
-
-class StateView(MutableMapping[Any, Any]):
-    """`optimizer.state`. It lists every trainable parameter, or distributed checkpoints would fake
-    a step. Only looking one up allocates its state: until then, `items` gives it an empty dict.
-    """
-
-    def __init__(self, store: Store, follow: Callable[[], Store]) -> None:
-        self._store, self._follow = store, follow
-
-    def __getitem__(self, param: Any) -> Flat:
-        with self._store.lock:
-            store = self._knowing(param)
-            is_given = "step" in store.flats.get(param, ())
-            if param in store.members and not (is_given or param in store.deleted):
-                store.allocate(param)
-            return store.show(param)
-
-    def __setitem__(self, param: Any, flat: Flat) -> None:
-        with self._store.lock:
-            store = self._knowing(param)
-            if flat is not store.flats.get(param):
-                store.release(param)
-                store.flats[param], store.is_untouched = flat, False
-
-    def __delitem__(self, param: Any) -> None:
-        with self._store.lock:
-            if param not in self:
-                raise KeyError(param)
-            self._store.release(param)
-            self._store.flats.pop(param, None)
-            self._store.deleted.add(param)
-
-    def __contains__(self, param: Any) -> bool:
-        with self._store.lock:
-            return self._is_listed(self._knowing(param), param)
-
-    def __iter__(self) -> Iterator[Any]:
-        with self._store.lock:
-            store = self._follow()
-            return iter([x for x in store.members | store.flats if self._is_listed(store, x)])
-
-    def __len__(self) -> int:
-        self._store.is_untouched = False  # This is how `get_state_dict` asks for a first state.
-        return sum(1 for _ in self)
-
-    def __repr__(self) -> str:
-        return repr(dict(self.items()))
-
-    def __reduce__(self) -> Any:
-        """A copy is an ordinary mapping, as AdamW's state is."""
-        return defaultdict, (dict,), None, None, iter(self.items())
-
-    def get(self, param: Any, default: Any = None) -> Any:
-        return self[param] if param in self else default  # noqa: SIM401
-
-    def items(self) -> Any:
-        with self._store.lock:
-            return {param: self._store.show(param) for param in self}.items()
-
-    def values(self) -> Any:
-        return dict(self.items()).values()
-
-    def clear(self) -> None:
-        for param in self:
-            del self[param]
-
-    def _knowing(self, param: Any) -> Store:
-        """Following the groups visits every parameter, so a lookup does it only on a miss."""
-        is_known = param in self._store.members or param in self._store.flats
-        return self._store if is_known else self._follow()
-
-    @staticmethod
-    def _is_listed(store: Store, param: Any) -> bool:
-        if param not in store.members or param in store.deleted:
-            return param in store.flats
-        has_state = store.members[param] in store.state.steps or param in store.flats
-        return param.requires_grad or has_state
+    def __deepcopy__(self, memo: dict[int, Any]) -> Flat:
+        with self.store.lock if self.store else contextlib.nullcontext():
+            return copy.deepcopy(dict(self), memo)
 
 
 def flatten(slot: Slot, state: ParameterState, device: Any) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Find the slips in a variant that leave every backend agreeing on the wrong thing."""
 
+import contextlib
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -7,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from shampoo_ref.algorithms.declarations import DECAY
 from shampoo_ref.algorithms.method import LOG, Method, Step, Watched
-from shampoo_ref.backend import Entries
+from shampoo_ref.backend import Array, Entries
 from shampoo_ref.conformance.checking import tracing
 from shampoo_ref.conformance.checking.tracing import History, Inputs
 from shampoo_ref.runtime.stages import StageError, blame
@@ -16,6 +19,15 @@ from shampoo_ref.runtime.state import template
 
 # The methods that the built-in stages call, and that a variant may override as it does a stage.
 _PARTS_OF_STAGES = ("first_moment", "second_moments", "signal", "estimate")
+
+
+class _BothBranches(Step):
+    """A branch that is taken only on late steps reads entries too."""
+
+    def cond[T](self, flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        with contextlib.suppress(Exception):  # It need not be able to run on this step.
+            (if_false if flag else if_true)()
+        return super().cond(flag, if_true, if_false)
 
 
 class _Use:
@@ -45,7 +57,8 @@ class _Use:
 
     def _reading(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def reading(method: Method, step: Step, state: Entries) -> Any:
-            return function(method, step, Watched(state, self.reads))
+            fields = {field.name: getattr(step, field.name) for field in dataclasses.fields(step)}
+            return function(method, _BothBranches(**fields), Watched(state, self.reads))
 
         return reading
 
@@ -64,6 +77,7 @@ def require_every_entry_used(method: Method, runs: Sequence[Inputs]) -> None:
     if method.is_built_in or not runs:
         return
     use = _Use(method, runs)
+    _check_declarations(method, runs, use)
     unset = [name for name in use.declared if name not in use.setters]
     for name, stage in use.setters.items():
         is_used = name in use.reads or name in use.declared
@@ -78,6 +92,29 @@ def require_every_entry_used(method: Method, runs: Sequence[Inputs]) -> None:
             raise blame(method, "init", f"declares {name!r}, which no stage sets, so it stays zero")
 
 
+def _check_declarations(method: Method, runs: Sequence[Inputs], use: _Use) -> None:
+    base = _built_in_base(method)
+    for shape in (inputs.shape for inputs in runs):
+        inherited = base.entries(method, shape)
+        for name, entry in method.entries(shape).items():
+            if name not in use.declared and name not in inherited:
+                raise blame(method, "entries", f"declares {name!r}, which 'init' does not make")
+            if entry.kind not in ("average", "sum", "derived", "basis"):
+                raise blame(method, "entries", f"gives {name!r} the unknown kind {entry.kind!r}")
+            if entry.kind == "average" and not DECAY.accepts(entry.decay):
+                raise blame(method, "entries", f"must give the average {name!r} its decay")
+            is_there = name in template(method, shape)
+            if is_there and entry.axis not in (None, "flat", *range(len(shape))):
+                problem = (
+                    f"gives {name!r} the axis {entry.axis!r}, which blocks shaped {shape} lack"
+                )
+                raise blame(method, "entries", problem)
+
+
+def _built_in_base(method: Method) -> Any:
+    return next(base for base in type(method).__mro__ if _is_ours(base))
+
+
 def _is_spare(method: Method, runs: Sequence[Inputs], name: str) -> bool:
     """A variant need not use all the scratch that its base computes."""
     is_declared = any(name in method.entries(inputs.shape) for inputs in runs)
@@ -85,8 +122,7 @@ def _is_spare(method: Method, runs: Sequence[Inputs], name: str) -> bool:
 
 
 def _is_inherited(method: Method, runs: Sequence[Inputs], name: str) -> bool:
-    base: Any = next(base for base in type(method).__mro__ if _is_ours(base))
-    plain = _with_methods(method, {"init": base.init})
+    plain = _with_methods(method, {"init": _built_in_base(method).init})
     return any(name in template(plain, inputs.shape) for inputs in runs)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import array_api_compat
@@ -21,8 +21,8 @@ from shampoo_ref.runtime.checkpoint import (
     SavedParameter,
 )
 from shampoo_ref.runtime.layout import Slot, identities, plan
-from shampoo_ref.runtime.stages import CARRY, along_the_block, declared_entries
-from shampoo_ref.runtime.state import initial_entries
+from shampoo_ref.runtime.stages import CARRY, advance, declared_entries
+from shampoo_ref.runtime.state import initial_entries, may_be_recut
 
 _SAMPLES = 16
 _TELLING = (SQUARES, GRAM, GRADIENT)  # What shows the size of the gradients, the best first.
@@ -140,27 +140,31 @@ def _same_meaning(
     resume.check_shape(slot, old.shape, may_split=True)
     tiling = resume.saved_tiling(theirs, slot.name, old.shape, old.options)
     is_recut = not resume.same_blocks(tiling, slot.tiling)
+    are_kin = isinstance(ours, type(theirs)) or isinstance(theirs, type(ours))
     regions: list[Entries] = []
     for number, (region, entries) in enumerate(zip(tiling.regions, old.regions, strict=False)):
         block = slot.tiling.regions[0 if is_recut else number].block
         before, after = declared_entries(theirs, region.block), declared_entries(ours, block)
         regions.append({})
         for name, array in entries.items():
-            gain = _gain(before.get(name), after.get(name), old.steps)
+            gain = _gain(before.get(name), after.get(name), old.steps, are_kin)
             if gain is not None:
                 regions[-1][name] = array if gain == 1 else gain * array
     if not is_recut:
         return regions
-    names = along_the_block(theirs, tiling.regions[0].block, regions[0])
+    names = may_be_recut(theirs, tiling.regions[0].block, regions[0])
     return retile(tiling, slot.tiling, regions, names)
 
 
-def _gain(before: Entry | None, after: Entry | None, steps: int) -> float | None:
+def _gain(before: Entry | None, after: Entry | None, steps: int, are_kin: bool) -> float | None:
     """What a saved entry is multiplied by to serve as ours, or None if it cannot."""
+    if after and after.kind == "derived":
+        return None
     if before is None or after is None:  # Nothing is known against one that is not declared.
         known = before or after
-        return 1 if known is None or (known.axis is None and not known.rotated) else None
-    if before._replace(decay=None) != after._replace(decay=None) or after.kind == "derived":
+        is_plain = known is None or (known.axis is None and not known.rotated)
+        return 1 if is_plain or are_kin else None
+    if before._replace(decay=None) != after._replace(decay=None):
         return None
     if before.decay == after.decay or steps == 0:
         return 1
@@ -202,27 +206,45 @@ def _complete(
     momenta = [name for name in new if name in declared and declared[name].of == GRADIENT]
     fixed = {name: new[name] for name in [*momenta, CARRY] if name in new} | same
     fresh = [name for name in new if name not in fixed and name not in derived]
-    is_seeded = bool(fresh and past.gradient_rms)
-    if not (is_seeded or derived):
-        return new | same
     entries, rng = new | same, np.random.default_rng(0)
     means = [same[name] for name in momenta if name in same and declared[name].kind == "average"]
-    for _ in range(_SAMPLES if is_seeded else 1):
-        noise = past.gradient_rms * rng.choice([-1.0, 1.0], step.param.shape)
-        step.grad = (noise + means[0] if means else noise).astype(step.dtype)
-        entries |= stages.statistics(step, entries)
-        entries |= fixed
-    for name in fresh:
-        entry = declared.get(name)
-        if not is_seeded:
-            entries[name] = new[name]
-        elif entry and entry.kind != "basis":  # As if it had seen all the steps so far.
-            start = new[name] * (1 if entry.kind == "sum" else entry.decay**_SAMPLES)
-            gain = entry.weight(step.k) / entry.weight(_SAMPLES)
-            entries[name] = (start + gain * (entries[name] - start)).astype(new[name].dtype)
-    if derived:
-        entries |= {name: x for name, x in stages.derive(step, entries).items() if name in derived}
+
+    def seed(names: list[str], run_stages: Callable[[Entries], Entries]) -> list[str]:
+        """Seed those of these entries that the stages set, and return the others."""
+        seen = dict(entries)
+        was_set: set[str] = set()
+        for _ in range(_SAMPLES if names and past.gradient_rms else 1):
+            noise = past.gradient_rms * rng.choice([-1.0, 1.0], step.param.shape)
+            step.grad = (noise + means[0] if means else noise).astype(step.dtype)
+            result = run_stages(seen)
+            was_set |= {name for name in names if name in result and result[name] is not seen[name]}
+            seen |= {name: x for name, x in result.items() if name in names or name not in new}
+        entries.update({name: x for name, x in seen.items() if name not in new})
+        for name in was_set:
+            if past.gradient_rms and np.isfinite(seen[name]).all():
+                entries[name] = _as_of_all_steps(declared.get(name), new[name], seen[name], step.k)
+        return [name for name in names if name not in was_set]
+
+    if not (fresh or derived):
+        return entries
+    unset = seed(fresh, lambda state: stages.statistics(step, state))
+    # An entry that is not declared is derived if `roots` sets it.
+    wanted = derived + [name for name in unset if name not in declared]
+    if wanted:
+        entries |= {name: x for name, x in stages.derive(step, entries).items() if name in wanted}
+    late = [name for name in unset if name in declared and declared[name].kind != "basis"]
+    if late:  # A later stage accumulates these.
+        seed(late, lambda state: advance(method, step, {name: state[name] for name in new})[1])
     return {name: entries[name] for name in new}
+
+
+def _as_of_all_steps(entry: Entry | None, start: Array, seeded: Array, steps: int) -> Array:
+    """From what a statistic is after the samples, to what it would be after all the steps."""
+    if entry is None or entry.kind == "basis":
+        return seeded
+    left = start if entry.kind == "sum" else start * entry.decay**_SAMPLES
+    gain = entry.weight(steps) / entry.weight(_SAMPLES)
+    return (left + gain * (seeded - left)).astype(start.dtype)
 
 
 def _step_of(method: Method, slot: Slot, number: int, k: int) -> Step:
@@ -230,8 +252,8 @@ def _step_of(method: Method, slot: Slot, number: int, k: int) -> Step:
     step = Step(_host(), stack.blocks, stack.block, np.dtype(method.state_dtype), "cpu", k)
     step.identities = lambda: identities([slot], stack)
     step.param = step.zeros(*step.shape)
-    step.extras = {
-        name: step.param if kind == "array" else np.zeros((), step.dtype)
+    step.extras = {  # They are not known, so an entry that depends on them is not seeded.
+        name: np.full(step.param.shape if kind == "array" else (), np.nan, step.dtype)
         for name, kind in method.extras.items()
     }
     return step

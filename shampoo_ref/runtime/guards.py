@@ -68,6 +68,9 @@ def check_extras(method: Method, given: Mapping[str, Any]) -> None:
 
 
 def check_number(value: Any, name: str) -> None:
+    is_complex = "complex" in str(getattr(value, "dtype", ""))
+    if is_complex:
+        raise TypeError(f"the extra {name!r} must be real; got dtype {value.dtype}")
     if not (isinstance(value, int | float) or getattr(value, "shape", None) == ()):
         found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
         raise TypeError(f"the extra {name!r} must be one number; got {found}")

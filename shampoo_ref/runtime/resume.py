@@ -15,8 +15,8 @@ from shampoo_ref.runtime import guards
 from shampoo_ref.runtime.blocks import retile
 from shampoo_ref.runtime.checkpoint import Checkpoint, CheckpointError, SavedParameter, as_json
 from shampoo_ref.runtime.layout import Slot, tiling_for
-from shampoo_ref.runtime.stages import CARRY, along_the_block
-from shampoo_ref.runtime.state import ParameterState, State, templates
+from shampoo_ref.runtime.stages import CARRY
+from shampoo_ref.runtime.state import ParameterState, State, may_be_recut, templates
 from shampoo_ref.runtime.tiling import Tiling
 
 
@@ -107,7 +107,7 @@ def adopt(method: Method, slot: Slot, saved: SavedParameter) -> ParameterState |
         return None
     if recut:  # Entries of another shape can stay only where there is one region.
         others = regions[0] if len(regions) == len(slot.share) == 1 else {}
-        names = along_the_block(method, tiling.regions[0].block, regions[0]) if regions else []
+        names = may_be_recut(method, tiling.regions[0].block, regions[0]) if regions else []
         regions = tuple(others | cut for cut in retile(tiling, slot.tiling, regions, names))
     whole = ParameterState(saved.steps, follow_dtype(slot.whole(), regions))
     check_entries(method, slot.whole(), whole)

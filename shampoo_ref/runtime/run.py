@@ -1,6 +1,5 @@
 """What can be asked of a run between steps: its summary, entries, metrics and checkpoint."""
 
-import contextlib
 import dataclasses
 import math
 import os
@@ -19,18 +18,16 @@ from shampoo_ref.runtime.checkpoint import Checkpoint, SavedParameter
 from shampoo_ref.runtime.fork import Fork, fork
 from shampoo_ref.runtime.layout import Slot, Stack, arithmetic, first_block
 from shampoo_ref.runtime.resume import restore
-from shampoo_ref.runtime.stages import StageError
 from shampoo_ref.runtime.state import (
     Logbook,
     ParameterState,
     State,
     collect,
-    template,
+    follows_the_block,
     templates,
 )
 
 NO_METRICS = "there are no metrics: pass log_metrics=True"
-_UNLIKE_LENGTHS = (2, 3, 5, 7, 11, 13, 17, 19)
 
 
 # What an optimizer will hold for each parameter, worked out without allocating it.
@@ -202,7 +199,8 @@ class Run:
 
 def put_together(method: Method, slot: Slot, regions: Sequence[Entries], entry: str) -> Array:
     """In the parameter's shape if it has that. Otherwise, a list with an array for each block."""
-    if _follows_the_blocks(method, slot, entry) and shaped_as_blocks(slot.tiling, regions, entry):
+    follows = follows_the_block(method, slot.tiling.regions[0].block, entry)
+    if follows and shaped_as_blocks(slot.tiling, regions, entry):
         return as_parameter(slot.tiling, regions, entry)
     corners = {
         next(region.boxes(range(at, at + 1))).start: entries[entry][at, ...]
@@ -210,18 +208,6 @@ def put_together(method: Method, slot: Slot, regions: Sequence[Entries], entry: 
         for at in range(region.blocks)
     }
     return [corners[corner] for corner in sorted(corners)]
-
-
-def _follows_the_blocks(method: Method, slot: Slot, entry: str) -> bool:
-    block = slot.tiling.regions[0].block
-    declared = method.delegate(block).entries(block)
-    if entry in declared:
-        return declared[entry].axis is None
-    # A square block's factor has the block's shape too, so ask about one with unlike sides.
-    probe = _UNLIKE_LENGTHS[: len(block)]
-    with contextlib.suppress(KeyError, ValueError, StageError):
-        return bool(template(method, probe, slot.narrow)[entry].shape[1:] == probe)
-    return True
 
 
 # From the numbers that each block has logged, to one for each parameter.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from shampoo_ref.algorithms.declarations import Entry, without
@@ -253,18 +253,6 @@ CARRY = "carry"
 def declared_entries(method: Method, block: Shape) -> dict[str, Entry]:
     """What the entries of such a block's state are, with the carry of a 16-bit parameter."""
     return method.delegate(block).entries(block) | {CARRY: Entry("sum", "what rounding dropped")}
-
-
-def along_the_block(method: Method, block: Shape, names: Iterable[str]) -> list[str]:
-    """Those of these entries that may be kept entry by entry, and so be cut in any way."""
-    declared, names = declared_entries(method, block), list(names)
-    factors = method.factors(block, names)
-    return [
-        name
-        for name in names
-        if name not in factors
-        and (name not in declared or (declared[name].axis is None and not declared[name].rotated))
-    ]
 
 
 def no_carry(step: Step) -> Entries:

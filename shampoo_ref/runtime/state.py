@@ -5,6 +5,7 @@ are moved side by side, one stack at a time. The state is whole after each move,
 much memory, or loses anything if it fails.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -18,10 +19,19 @@ from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.backend import Array, Backend, Entries, Shape
 from shampoo_ref.linalg.factors import concat
 from shampoo_ref.runtime.layout import Slot, Stack, block_entries, flops, plan
-from shampoo_ref.runtime.stages import CARRY, blame, initialize, no_carry
+from shampoo_ref.runtime.stages import (
+    CARRY,
+    StageError,
+    blame,
+    declared_entries,
+    initialize,
+    no_carry,
+)
 
 # By parameter and metric, a number for each block. It is NaN where none has been logged.
 type Logbook = dict[str, Entries]
+
+_UNLIKE_LENGTHS = (2, 3, 5, 7, 11, 13, 17, 19)
 
 TORN = (
     "some parameters and their state have taken the step, and others have not. Restore the "
@@ -135,6 +145,25 @@ def templates(method: Method, slot: Slot) -> list[Entries]:
         return [template(method, region.block, slot.narrow) for region in slot.tiling.regions]
     except ValueError as error:
         raise ValueError(f"parameter {slot.name!r}: {error}") from None
+
+
+def follows_the_block(method: Method, block: Shape, name: str) -> bool:
+    """Whether an entry has a number for each of the block's, if it has the block's shape."""
+    declared = declared_entries(method, block)
+    if name in declared:
+        return declared[name].axis is None
+    # A square block's factor has the block's shape too, so ask about one with unlike sides.
+    probe = _UNLIKE_LENGTHS[: len(block)]
+    with contextlib.suppress(KeyError, ValueError, StageError):
+        return bool(template(method, probe)[name].shape[1:] == probe)
+    return not method.factors(block, [name])
+
+
+def may_be_recut(method: Method, block: Shape, names: Iterable[str]) -> list[str]:
+    """Those of these entries that are kept entry by entry, and so can be cut in any way."""
+    declared = declared_entries(method, block)
+    rotated = [name for name, entry in declared.items() if entry.rotated]
+    return [x for x in names if x not in rotated and follows_the_block(method, block, x)]
 
 
 def most_blocks(backend: Backend, method: Method, device: Any, block: Shape, blocks: int) -> float:

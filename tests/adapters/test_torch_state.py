@@ -1,8 +1,10 @@
 """`optimizer.state` is a view of the state: looking at it harms nothing, and edits count."""
 
 import copy
+import itertools
 import pickle
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -33,6 +35,44 @@ def test_a_look_moves_nothing_and_shows_the_arrays_that_a_step_writes():
     assert run.optimizer.state[run.params["a"]]["step"] == 3
 
 
+def test_a_dict_that_the_user_holds_follows_the_steps(tmp_path):
+    run = started()
+    flat = run.optimizer.state[run.params["a"]]
+    flat["visits"] = 1
+    run.step(GRADIENTS[2] | {"b": None})
+    flat["visits"] += 1
+    assert (flat["step"], run.optimizer.state_dict()["state"][0]["visits"]) == (3, 2)
+    torch.save(flat, tmp_path / "one.pt")
+    momentum = torch.load(tmp_path / "one.pt")["momentum"]
+    np.testing.assert_equal(momentum[0].numpy(), run.read("a", "momentum"))
+
+
+def test_a_handler_that_saves_at_any_line_harms_nothing(request):
+    def steps_with_a_signal(at):
+        run, lines = started(), itertools.count()
+        previous = signal.signal(signal.SIGINT, lambda *_: run.optimizer.state_dict())
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == at:
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGINT)
+            return trace if frame.f_code.co_filename.endswith(("state.py", "view.py")) else None
+
+        try:
+            sys.settrace(trace)
+            run.optimizer.state[run.params["a"]]
+            run.step(GRADIENTS[2]).optimizer.state_dict()
+        finally:
+            sys.settrace(None)
+            signal.signal(signal.SIGINT, previous)
+        return run.step(GRADIENTS[3]).snapshot(), next(lines)
+
+    expected, count = steps_with_a_signal(-1)
+    assert count > 100
+    for at in range(0, count, 3):
+        np.testing.assert_equal(steps_with_a_signal(at)[0], expected)
+
+
 def test_its_length_and_keys_and_lightning_allocate_nothing(monkeypatch):
     run = started(0)
     monkeypatch.setattr(state, "_new_entries", None)
@@ -41,7 +81,7 @@ def test_its_length_and_keys_and_lightning_allocate_nothing(monkeypatch):
     _optimizer_to_device(run.optimizer, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("edit", ["in place", "assigned", "updated", "replaced"])
+@pytest.mark.parametrize("edit", ["in place", "assigned", "updated", "data", "replaced"])
 def test_an_edit_reaches_the_next_step(edit):
     run = started()
     flat = run.optimizer.state[run.params["a"]]
@@ -51,6 +91,8 @@ def test_an_edit_reaches_the_next_step(edit):
         flat["momentum"].zero_()
     elif edit == "assigned":
         flat["momentum"] = zeros
+    elif edit == "data":
+        flat["momentum"].data = zeros
     elif edit == "updated":
         flat.update(momentum=zeros)
     else:

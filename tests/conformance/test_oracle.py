@@ -184,5 +184,5 @@ def test_no_oracle_imports_the_core():
 
 def test_the_mpmath_oracles_share_no_equations_with_the_plain_ports():
     reached = reached_from("families/*/oracle.py")
-    assert "oracle/primitives.py" in reached
+    assert "oracle/exact.py" in reached
     assert not {"oracle/float64.py", "ports/plain.py"} & reached

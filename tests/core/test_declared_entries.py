@@ -114,6 +114,58 @@ def test_a_variant_that_declares_its_entries_is_summarized_transposed_and_forked
     assert relative_error(last_step(forked, gradients[-1:])["w"], expected) < 0.2
 
 
+class Whitened(v.Method):
+    """Nothing is declared. Its root is stale until step 51, and its blocks are square."""
+
+    def init(self, step):
+        return {"factor": step.zeros(step.shape[0], step.shape[0]), "root": step.eye(step.shape[0])}
+
+    def statistics(self, step, state):
+        return {"factor": v.accumulate_gram(step.backend, state["factor"], 0.8, step.grad, 0.2, 0)}
+
+    def refreshes(self, k):
+        return k % 10 == 1
+
+    def roots(self, step, state):
+        return {"root": v.inverse_root(step.backend, state["factor"], 0.5, 1e-8)}
+
+    def direction(self, step, state):
+        return {"direction": v.mode_product(step.backend, step.grad, state["root"], 0)}
+
+
+class DeclaredWhitened(Whitened):
+    def entries(self, shape):
+        return {
+            "factor": v.Entry("average", "gram", 0.8, 0),
+            "root": v.Entry("derived", "root", axis=0),
+        }
+
+
+class LateSquares(v.Method):
+    def init(self, step):
+        return {"late": step.zeros(*step.shape)}
+
+    def entries(self, shape):
+        return {"late": v.Entry("average", "squares", 0.99)}
+
+    def direction(self, step, state):
+        late = 0.99 * state["late"] + 0.01 * step.grad**2
+        return {"late": late, "direction": step.grad / late**0.5}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(Whitened, DeclaredWhitened), ("Shampoo", Whitened), ("Shampoo", LateSquares)],
+)
+def test_a_fork_into_a_variant_takes_steps_of_the_usual_length(old, new):
+    zeros = {"w": np.zeros((8, 8))}
+    gradients = [{"w": 100 * each["w"]} for each in draw({"w": (8, 8)}, 45)]
+    forked = NumPy(new, zeros)
+    forked.fork(NumPy(old, zeros).step(*gradients[:-1]).checkpoint())
+    found = np.linalg.norm(last_step(forked, gradients[-1:])["w"])
+    assert 0.6 < found / np.linalg.norm(last_step(NumPy(new, zeros), gradients)["w"]) < 1.6
+
+
 def test_transposing_names_the_entry_that_is_not_declared():
     saved = NumPy(Misleading, ZEROS).step(*draw(SHAPES)).checkpoint()
     with pytest.raises(sr.CheckpointError, match="declare 'root'"):

@@ -12,7 +12,7 @@ from examples.research import polyak, sophia
 from shampoo_ref.adapters import jax as for_jax
 from shampoo_ref.adapters import torch as for_torch
 from shampoo_ref.conformance.variants import check_variant
-from tests.support.interfaces import draw, relative_error
+from tests.support.interfaces import NumPy, draw, relative_error
 
 SHAPES = {"w": (5, 3), "b": (3,), "k": (2, 3, 4)}
 ZEROS = {name: np.zeros(shape) for name, shape in SHAPES.items()}
@@ -49,6 +49,17 @@ def test_bad_extras_are_refused_by_name_and_nothing_changes(interface):
     with pytest.raises(sr.NonFiniteError, match="extra 'hessian' of parameter 'b' contains NaN"):
         run.take(grads, hessian=run.convert(GRADS | {"b": np.full(3, np.nan)}))
     np.testing.assert_equal(run.snapshot(), before)
+
+
+class OverLoss(sophia.Sophia):
+    def statistics(self, step, state):
+        return super().statistics(step, state) | {"curvature": 1 / step.extras["hessian"]}
+
+
+def test_a_fork_leaves_what_depends_on_an_extra_as_it_starts():
+    run = NumPy(OverLoss, ZEROS)
+    run.fork(NumPy("AdamWShampoo", ZEROS).step(GRADS).checkpoint())
+    np.testing.assert_equal(run.read("w", "curvature"), 0)
 
 
 def test_torch_takes_a_list_or_a_dict_by_parameter_and_refuses_a_stray_name():

@@ -42,6 +42,19 @@ def test_an_entry_that_is_never_read_or_never_set_is_named():
         check(MisspeltTwice)
 
 
+@pytest.mark.parametrize(
+    ("declared", "problem"),
+    [
+        ({"momentun": v.Entry("sum", "gradient")}, "'momentun', which 'init' does not make"),
+        ({"momentum": v.Entry("sum", "gradient", axis=5)}, "the axis 5"),
+        ({"momentum": v.Entry("average", "gradient")}, "its decay"),
+    ],
+)
+def test_a_wrong_declaration_is_named(declared, problem):
+    with pytest.raises(sr.StageError, match=problem):
+        check(type("Declaring", (v.AdamWShampoo,), {"entries": lambda *_: declared}))
+
+
 class SignOfMomentum(v.AdamWShampoo):
     def direction(self, step, state):
         return super().direction(step, state | {"momentum": step.xp.sign(state["momentum"])})
@@ -60,6 +73,14 @@ class PlainMomentum(v.AdamWShampoo):
 
     def direction(self, step, state):
         return {"direction": state["half"] * state["momentum"]}
+
+
+class LateReader(v.Method):
+    def statistics(self, step, state):
+        return {"halved": step.grad / 2}
+
+    def direction(self, step, state):
+        return {"direction": step.cond(step.k > 50, lambda: state["halved"], lambda: step.grad)}
 
 
 class NoiseAtFirst(v.Method):
@@ -82,6 +103,7 @@ def test_an_override_that_changes_nothing_gets_a_warning():
         (PlainMomentum, {}),
         (PlainMomentum, {"graft": "adam", "start_step": 100}),
         (NoiseAtFirst, {}),
+        (LateReader, {}),
     ],
 )
 def test_a_right_variant_gets_no_alarm(variant, options):
