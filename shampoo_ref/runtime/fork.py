@@ -68,6 +68,13 @@ def fork(
         method, old = methods[slot.group], saved.parameters.get(slot.name)
         regions, fates = _fork_parameter(method, slot, old, newcomer)
         steps = newcomer.steps if old is None else old.steps
+        if (
+            old
+            and fates.get("fresh")
+            and not (one_count or fates["kept"] or _shows_size(method, old))
+        ):
+            # With nothing to go by, it is safe only from its own first step.
+            steps, regions = 0, _fork_parameter(method, slot, None, newcomer)[0]
         parameters[slot.name] = SavedParameter.of(method, slot, steps, regions)
         for fate, names in fates.items():
             if names:
@@ -171,12 +178,18 @@ def _gain(before: Entry | None, after: Entry | None, steps: int, are_kin: bool) 
     return after.weight(steps) / before.weight(steps)  # As if it had always had our decay.
 
 
+def _shows_size(ours: Method, old: SavedParameter) -> bool:
+    return _gradient_rms(_saved_method(ours, old), old) > 0
+
+
 def _gradient_rms(theirs: Method, old: SavedParameter) -> float:
     """Roughly the size of the saved run's gradients, from the statistic that shows it best."""
     tiling = resume.saved_tiling(theirs, "", old.shape, old.options)
     total = 0.0
     for region, entries in zip(tiling.regions, old.regions, strict=False):
-        declared = declared_entries(theirs, region.block)
+        # If an undeclared factor is really a sum, this errs towards short steps.
+        factors = dict.fromkeys(theirs.factors(region.block, entries), Entry("average", GRAM, 0, 0))
+        declared = factors | declared_entries(theirs, region.block)
         known = [name for name in entries if name in declared and declared[name].of in _TELLING]
         if known and old.steps:
             best = min(known, key=lambda name: _TELLING.index(declared[name].of))
@@ -229,8 +242,9 @@ def _complete(
         return entries
     unset = seed(fresh, lambda state: stages.statistics(step, state))
     # An entry that is not declared is derived if `roots` sets it.
-    wanted = derived + [name for name in unset if name not in declared]
-    if wanted:
+    undeclared = [name for name in unset if name not in declared]
+    wanted = derived + undeclared if past.gradient_rms else derived
+    if wanted and past.steps:
         entries |= {name: x for name, x in stages.derive(step, entries).items() if name in wanted}
     late = [name for name in unset if name in declared and declared[name].kind != "basis"]
     if late:  # A later stage accumulates these.

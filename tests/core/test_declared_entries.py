@@ -166,6 +166,22 @@ def test_a_fork_into_a_variant_takes_steps_of_the_usual_length(old, new):
     assert 0.6 < found / np.linalg.norm(last_step(NumPy(new, zeros), gradients)["w"]) < 1.6
 
 
+def test_a_fork_with_nothing_to_go_by_starts_from_the_first_step():
+    gradients = draw(SHAPES, 30)
+    forked = NumPy("AdamWShampoo", ZEROS, graft="adam")
+    forked.fork(NumPy(Misleading, ZEROS).step(*gradients).checkpoint())
+    expected = NumPy("AdamWShampoo", ZEROS, graft="adam").step(gradients[0]).snapshot()
+    np.testing.assert_equal(forked.step(gradients[0]).snapshot(), expected)
+
+
+def test_an_undeclared_factor_that_is_cut_anew_is_seeded():
+    gradients = [{"w": 100 * each["w"]} for each in draw({"w": (8, 8)}, 45)]
+    forked, always = (NumPy(Whitened, {"w": np.zeros((8, 8))}, block_size=4) for _ in range(2))
+    forked.fork(NumPy(Whitened, forked.values()).step(*gradients[:-1]).checkpoint())
+    found = np.linalg.norm(last_step(forked, gradients[-1:])["w"])
+    assert 0.6 < found / np.linalg.norm(last_step(always, gradients)["w"]) < 1.6
+
+
 def test_transposing_names_the_entry_that_is_not_declared():
     saved = NumPy(Misleading, ZEROS).step(*draw(SHAPES)).checkpoint()
     with pytest.raises(sr.CheckpointError, match="declare 'root'"):
