@@ -184,6 +184,9 @@ def _with_small_numbers(fitter: Fitter, candidate: Candidate) -> Candidate:
     for seen, is_usual in fitter.small_numbers(guess):
         if len(unexplained) > _MOST_UNEXPLAINED or not (is_usual or unexplained):
             break
+        if unexplained and search.is_explained(guess, [seen]):
+            evidence.append(seen)  # The number does not show on it, so it must not count as a try.
+            continue
         unexplained.insert(0, seen)
         if not search.is_explained(guess, unexplained):
             is_last = len(unexplained) > _MOST_UNEXPLAINED
