@@ -222,10 +222,10 @@ def take_over(state: State, backend: Backend, stacks: Iterable[tuple[Stack, Entr
         counts = stack.regions()
         for key, part in zip(counts, _split(backend, entries, list(counts.values())), strict=True):
             parts[key].append(part)
-    for key, found in parts.items():
-        state.regions[key] = {
-            name: concat(backend.xp, [part[name] for part in found]) for name in found[0]
-        }
+    for key, (first, *others) in parts.items():
+        if others:
+            first = {n: backend.xp.concat([x, *(of[n] for of in others)]) for n, x in first.items()}
+        state.regions[key] = first
 
 
 def is_part_of_a_region(state: State, stack: Stack) -> bool:
@@ -308,6 +308,8 @@ def _joined(backend: Backend, parts: Sequence[Entries], device: Any) -> Entries:
 
 
 def _split(backend: Backend, entries: Entries, counts: Sequence[int]) -> list[Entries]:
+    if len(counts) == 1:
+        return [dict(entries)]
     parts = {name: backend.split(array, counts) for name, array in entries.items()}
     return [{name: parts[name][at] for name in parts} for at in range(len(counts))]
 

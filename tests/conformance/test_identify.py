@@ -53,6 +53,13 @@ def test_shampoo_that_merges_small_matrices_is_not_taken_for_adagrad():
     assert contradiction(optimizer, found, 0) == ""
 
 
+def test_a_clamped_eps_that_first_shows_on_a_probe_for_decay_is_found():
+    description = random_descriptions.draw(random.Random(489))
+    found = identify(black_box(description), progress=False)
+    assert (found.matches, found.conventions) == (True, {"eps_clamped": True})
+    assert found.options["eps"] == pytest.approx(description.options["eps"], rel=0.01)
+
+
 def test_adamw_is_not_taken_for_a_soap_that_never_refreshes():
     found = identify(lambda params: torch.optim.AdamW(params), progress=False)
     assert found.options["diagonal"]
