@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from shampoo_ref.algorithms.declarations import DECAY
-from shampoo_ref.algorithms.method import LOG, Method, Step, Watched
+from shampoo_ref.algorithms.declarations import DECAY, Watched
+from shampoo_ref.algorithms.method import LOG, Method, Step
 from shampoo_ref.backend import Array, Entries
 from shampoo_ref.conformance.checking import tracing
 from shampoo_ref.conformance.checking.tracing import History, Inputs

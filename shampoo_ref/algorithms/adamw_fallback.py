@@ -7,8 +7,16 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from shampoo_ref.algorithms.declarations import DECAY, FLAG, POSITIVE, Entry, option, sequence_of
-from shampoo_ref.algorithms.method import Method, Step, Watched
+from shampoo_ref.algorithms.declarations import (
+    DECAY,
+    FLAG,
+    POSITIVE,
+    Entry,
+    Watched,
+    option,
+    sequence_of,
+)
+from shampoo_ref.algorithms.method import Method, Step
 from shampoo_ref.algorithms.shampoo import AdamWShampoo
 from shampoo_ref.algorithms.shampoo_options import check_normal
 from shampoo_ref.backend import Backend, Entries, Shape

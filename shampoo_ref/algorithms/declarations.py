@@ -8,8 +8,10 @@ import inspect
 import math
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, cast
+
+from shampoo_ref.backend import Array, Entries
 
 _SPECIALIZED: dict[tuple[str, type], type[Any]] = {}
 
@@ -123,6 +125,38 @@ class Entry(NamedTuple):
 
 # The quantities whose size says how large the gradients are.
 GRADIENT, SQUARES, GRAM = "gradient", "squares", "gram"
+
+
+class Watched(dict[str, Array]):
+    """Entries that note in `reads` which of them a stage reads."""
+
+    def __init__(self, entries: Entries, reads: set[str]) -> None:
+        super().__init__(dict.items(entries))
+        self.reads = reads
+
+    def __getitem__(self, name: str) -> Array:
+        self.reads.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Array:
+        self.reads.add(name)
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        """With this overridden, `dict(state)` and `{**state}` read every entry."""
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def copy(self) -> "Watched":
+        return Watched(self, self.reads)
+
+    def __or__(self, other: Any) -> Any:
+        return Watched(dict(dict.items(self)) | other, self.reads)
 
 
 def without[T](values: Mapping[str, T], *names: str) -> dict[str, T]:

@@ -378,35 +378,3 @@ class Method(Options):
         """Set "update": what is added to the parameter, −η(U + λX)."""
         eta, decay = self.lr, self.weight_decay
         return {"update": step.blend_param(-decay * eta, state["direction"], -eta)}
-
-
-class Watched(dict[str, Array]):
-    """Entries that note in `reads` which of them a stage reads."""
-
-    def __init__(self, entries: Entries, reads: set[str]) -> None:
-        super().__init__(dict.items(entries))
-        self.reads = reads
-
-    def __getitem__(self, name: str) -> Array:
-        self.reads.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Array:
-        self.reads.add(name)
-        return super().get(name, default)
-
-    def __iter__(self) -> Iterator[str]:
-        """With this overridden, `dict(state)` and `{**state}` read every entry."""
-        return super().__iter__()
-
-    def items(self) -> Any:
-        return dict(self).items()
-
-    def values(self) -> Any:
-        return dict(self).values()
-
-    def copy(self) -> "Watched":
-        return Watched(self, self.reads)
-
-    def __or__(self, other: Any) -> Any:
-        return Watched(dict(dict.items(self)) | other, self.reads)

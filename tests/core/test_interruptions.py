@@ -12,6 +12,7 @@ import time
 import numpy as np
 import pytest
 
+from shampoo_ref.runtime import signals
 from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.signals import HeldSignals
 from tests.support.interfaces import draw
@@ -152,3 +153,12 @@ def test_no_cap_on_memory_tears_a_step_in_silence(name, pytestconfig):
     found = json.loads(subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath))
     assert (found[0], found[-1]) == ("absent", "whole")
     assert "announced" not in found  # The reservation covers the step.
+
+
+def test_signals_are_held_without_pythons_private_module(monkeypatch):
+    monkeypatch.setattr(signals, "_signal", signal)
+    seen = []
+    with handling(signal.SIGINT, lambda *_: seen.append("handler")), signals.HeldSignals():
+        signal.raise_signal(signal.SIGINT)
+        seen.append("write")
+    assert seen == ["write", "handler"]
