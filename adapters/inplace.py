@@ -11,7 +11,7 @@ from shampoo_ref.runtime import foreign, guards
 from shampoo_ref.runtime.model import InPlaceModel
 from shampoo_ref.runtime.pure import named_leaves, nested_extras, start
 from shampoo_ref.runtime.run import Run, Stateful
-from shampoo_ref.runtime.signals import StepLock
+from shampoo_ref.runtime.signals import HeldSignals, StepLock
 from shampoo_ref.runtime.state import State, state_devices
 from shampoo_ref.runtime.step import take_step
 
@@ -56,11 +56,12 @@ class InPlaceOptimizer[**P](Stateful):
 
         `extras` has the further inputs that a variant asks for.
         """
-        with self._lock:
+        with HeldSignals() as signals, self._lock:
             method, state, params = self.method, self.state, list(self.params.values())
             gradients = guards.in_order(state.slots, named_leaves(grads), "gradients")
             more = nested_extras(method, state, extras)
-            take_step([method], state, InPlaceModel(self.backend, state, params, gradients, more))
+            model = InPlaceModel(self.backend, state, params, gradients, more)
+            take_step([method], state, model, signals)
 
     @contextlib.contextmanager
     def _run(self, call: str) -> Iterator[Run]:

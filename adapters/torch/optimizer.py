@@ -253,27 +253,21 @@ class Optimizer[**P](Stateful, torch.optim.Optimizer):
 
     @_not_compiled  # type: ignore[untyped-decorator]
     def _step(self, given: Mapping[str, Any] | None) -> None:
-        with self._store.lock, torch.no_grad():
-            self._store.state.require_idle()
+        store = self._store
+        with HeldSignals() as signals, store.lock, torch.no_grad():
+            store.state.require_idle()
             self._follow_groups(strict=True)
-            extras = Extras.read(self._store.methods[0], given, self._in_order)
-            with self._store.for_a_step() as state:
+            extras, params = Extras.read(store.methods[0], given, self._in_order), list(store.slots)
+            with store.for_a_step() as state:
                 state.skipped_steps = self.skipped_steps
-                try:
-                    self._advance(state, extras)
-                finally:
-                    if state is self._store.state:  # A handler may have loaded another.
-                        self.param_groups[0]["skipped_steps"] = state.skipped_steps
-
-    def _advance(self, state: State, extras: Extras) -> None:
-        store, params = self._store, list(self._store.slots)
-        if store.divisions.by_param:
-            shared = DistributedModel(store.methods, state, params, store.divisions, extras)
-            with HeldSignals():  # A handler's exception on one rank would leave the others waiting.
-                take_step(shared.methods, state, shared)
-        else:
-            grads = [param.grad for param in params]
-            take_step(store.methods, state, InPlaceModel(BACKEND, state, params, grads, extras))
+                if store.divisions.by_param:
+                    # No signal is let through: an exception would leave the other ranks waiting.
+                    shared = DistributedModel(store.methods, state, params, store.divisions, extras)
+                    take_step(shared.methods, state, shared)
+                else:
+                    model = InPlaceModel(BACKEND, state, params, [x.grad for x in params], extras)
+                    take_step(store.methods, state, model, signals)
+                self.param_groups[0]["skipped_steps"] = state.skipped_steps
 
     def _in_order(self, arrays: Any) -> list[Any]:
         """One extra's tensors, for each parameter. One with no gradient needs none."""

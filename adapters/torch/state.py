@@ -154,6 +154,7 @@ class Store:
 
     @contextlib.contextmanager
     def for_a_step(self) -> Iterator[State]:
+        """Hold signals around it."""
         self._check_capacity(self.methods, self.slots)
         self.take_in()
         self._drop_unheld_views()
@@ -161,10 +162,8 @@ class Store:
         try:
             yield self.state
         finally:
-            if self.shown:
-                with HeldSignals():
-                    for param in list(self.shown):
-                        self._put_views(param)
+            for param in list(self.shown):
+                self._put_views(param)
 
     def allocate(self, param: Tensor) -> None:
         """Give a trainable parameter its first state, if it has none."""
@@ -247,17 +246,14 @@ class Store:
 
     def _drop_unheld_views(self) -> None:
         """Each step renews the views in the flat dicts, but only in those that the user holds."""
-        if not self.shown:
-            return
-        with HeldSignals():
-            for param in [x for x in self.shown if isinstance(self.flats[x], LiveFlat)]:
-                original = weakref.ref(self.flats[param])
-                self.flats[param] = LiveFlat(without(self.flats[param], *self.shown[param].views))
-                still_held = original()
-                if still_held is None:
-                    del self.shown[param]
-                else:
-                    self.flats[param] = still_held
+        for param in [x for x in self.shown if isinstance(self.flats[x], LiveFlat)]:
+            original = weakref.ref(self.flats[param])
+            self.flats[param] = LiveFlat(without(self.flats[param], *self.shown[param].views))
+            still_held = original()
+            if still_held is None:
+                del self.shown[param]
+            else:
+                self.flats[param] = still_held
 
     def _is_as_shown(self, param: Tensor) -> bool:
         if param not in self.shown:

@@ -9,7 +9,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 # `signal`'s own functions convert each handler to an enum, which takes longer than a small step.
 _signal: Any = importlib.import_module("_signal") if importlib.util.find_spec("_signal") else signal
@@ -48,25 +48,28 @@ def comes_from_a_handler(error: BaseException) -> bool:
 
 
 class HeldSignals:
-    """A context at whose end the Python handlers run, for the signals that arrived inside it."""
+    """A context at whose end the Python handlers run, for the signals that arrived inside it.
+
+    A handler that raised just anywhere could leave a library in the step's own mode, with its
+    gradients off for example. So the whole step is inside, and only `let_through` opens it.
+    """
 
     def __init__(self) -> None:
         self.handlers: dict[int, Callable[[int, Any], Any]] = {}
         self.actions: dict[int, Any] = {}
         self.arrived: dict[int, Any] = {}
+        self.is_open = False
+        self.catch = self._catch  # One object, by which to know it again.
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():  # Only it runs handlers.
-            return
+            return self
         try:
-            for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
-                if callable(handler):
-                    _sigaction(number, None, self.actions.setdefault(number, _Action()))
-                    self.handlers[number] = handler
-                    _signal.signal(number, self.arrived.__setitem__)
+            self._hold()
         except BaseException:  # From a handler that was not yet held.
             self.__exit__()
             raise
+        return self
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -77,10 +80,38 @@ class HeldSignals:
         finally:
             self._deliver()
 
+    def let_through[T](self, function: Callable[[], T]) -> T:
+        """Call a function that may be abandoned at any point, and let handlers run meanwhile."""
+        if threading.current_thread() is not threading.main_thread():
+            return function()
+        try:
+            self._deliver()
+            self.is_open = True
+            return function()
+        finally:
+            self.is_open = False
+
+    def _hold(self) -> None:
+        """Apart, since in Python 3.14 a `try` around this loop misses an exception at its jump."""
+        for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
+            if callable(handler):
+                _sigaction(number, None, self.actions.setdefault(number, _Action()))
+                self.handlers[number] = handler
+                _signal.signal(number, self.catch)
+
+    def _catch(self, number: int, frame: Any) -> None:
+        if not self.is_open:
+            self.arrived[number] = frame
+            return
+        self.is_open = False  # If the handler raises, the rest wait until all is put back.
+        self.handlers[number](number, frame)
+        self.is_open = True
+
     def _restore(self) -> None:
         for number, handler in self.handlers.items():
-            _signal.signal(number, handler)
-            _sigaction(number, self.actions[number], None)
+            if _signal.getsignal(number) is self.catch:  # A handler may have set another.
+                _signal.signal(number, handler)
+                _sigaction(number, self.actions[number], None)
 
     def _deliver(self) -> None:
         if self.arrived:

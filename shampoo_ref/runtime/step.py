@@ -4,7 +4,7 @@ Nothing is written until nothing can be refused. A stack that the screen vouches
 only then, and written in place at once. Any other is staged: computed and checked beforehand.
 """
 
-import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,48 +38,51 @@ class _Result(NamedTuple):
     logs: Entries
 
 
-def take_step(methods: Sequence[Method], state: State, model: Model) -> None:
-    """Advance `state` and the model."""
+def take_step(
+    methods: Sequence[Method], state: State, model: Model, signals: HeldSignals | None = None
+) -> None:
+    """Advance `state` and the model. Where they are the user's own, hold signals around this.
+
+    Those `signals` are let through while a stage computes beforehand, so that one can be stopped.
+    """
     state.require_whole()
     state.require_idle()
     model.backend.solver_message = ""
-    step = _WholeStep(list(methods), state, model)
-    with contextlib.ExitStack() as until_the_end:
-        try:
-            state.is_stepping = True
-            devices = model.check()
-            with model.together():
-                step.prepare(model.offload(methods, devices))
-            if model.in_place:
-                until_the_end.enter_context(HeldSignals())
-            step.commit()
-        except Exception as error:
-            if state.torn:
-                if is_out_of_memory(error):
-                    raise MemoryError(f"memory ran out during the step, so {TORN}") from error
-                raise RuntimeError(f"the step failed part of the way through, so {TORN}") from error
-            skips = all(method.on_nonfinite == "skip" for method in methods)
-            if not (skips and isinstance(error, guards.BadStepError)):
-                raise
-            state.skipped_steps += 1
-        finally:
-            state.is_stepping = False
+    step = _WholeStep(list(methods), state, model, signals)
+    try:
+        state.is_stepping = True
+        devices = model.check()
+        with model.together():
+            step.prepare(model.offload(methods, devices))
+        step.commit()
+    except Exception as error:
+        if state.torn:
+            if is_out_of_memory(error):
+                raise MemoryError(f"memory ran out during the step, so {TORN}") from error
+            raise RuntimeError(f"the step failed part of the way through, so {TORN}") from error
+        skips = all(method.on_nonfinite == "skip" for method in methods)
+        if not (skips and isinstance(error, guards.BadStepError)):
+            raise
+        state.skipped_steps += 1
+    finally:
+        state.is_stepping = False
 
 
 class _WholeStep:
     """A stack is known by its place in the state."""
 
-    def __init__(self, methods: Sequence[Method], state: State, model: Model) -> None:
+    def __init__(
+        self, methods: Sequence[Method], state: State, model: Model, signals: HeldSignals | None
+    ) -> None:
         self.methods, self.state, self.model, self.backend = methods, state, model, model.backend
+        self.signals = signals
         self.staged: dict[int, _Result] = {}
         self.is_large = False
 
     def prepare(self, devices: Mapping[int, Any]) -> None:
         """All that can refuse the step."""
         state, model = self.state, self.model
-        if devices != state.devices:
-            with HeldSignals():
-                restack(state, self.backend, self.methods, devices)
+        restack(state, self.backend, self.methods, devices)
         self.is_large = model.in_place and state.is_large
         for device, numbers in self._by_device(list(range(len(state.stacks)))):
             staged = numbers
@@ -170,7 +173,10 @@ class _WholeStep:
                         result[name] = old[name]
 
         step = self._step(number)
-        update, entries = advance_with_carry(method, step, old, stack.narrow, store=store)
+        stages = functools.partial(advance_with_carry, method, step, old, stack.narrow, store=store)
+        update, entries = (
+            self.signals.let_through(stages) if self.signals and not in_place else stages()
+        )
         logs = take_logs(entries) if method.log_metrics else {}
         if may_alias:
             update = backend.move(update, device)

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from shampoo_ref.runtime import signals
 from shampoo_ref.runtime.model import InPlaceModel
@@ -71,6 +72,7 @@ def test_no_interrupt_tears_a_step(interface, is_large, request):
             assert set(-np.concatenate(list(values.values()))) == counts
             assert len(counts) == 1
             assert signal.getsignal(signal.SIGINT) is users
+            assert torch.is_grad_enabled()
 
 
 @pytest.mark.without("Core", "Jax")
