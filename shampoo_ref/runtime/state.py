@@ -308,8 +308,7 @@ def _joined(backend: Backend, parts: Sequence[Entries], device: Any) -> Entries:
 
 
 def _split(backend: Backend, entries: Entries, counts: Sequence[int]) -> list[Entries]:
-    if len(counts) == 1:
-        return [dict(entries)]
+    """Any blocks after these, as a mesh's padding, are left out."""
     parts = {name: backend.split(array, counts) for name, array in entries.items()}
     return [{name: parts[name][at] for name in parts} for at in range(len(counts))]
 
